@@ -1,0 +1,1 @@
+"""Watches PyTorch and writes records. Every hook and patch is owned here."""

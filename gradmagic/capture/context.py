@@ -1,0 +1,94 @@
+"""What the watchers of ops, passes and optimizers share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from ..records import Failure, Recording, Value
+from . import private
+from .escapes import Escapes
+from .kept import DEFAULT_BUDGET, Kept
+from .ledger import Ledger
+from .measure import Pending
+from .names import Names
+from .sites import Documents, Sites
+from .tensors import Tensors
+from .writes import Writes
+
+# Ops held in detail at one time. A step of a large language model has some ten thousand.
+OP_LIMIT = 1_000_000
+
+
+@dataclass
+class Settings:
+    keep: frozenset[str] = frozenset()
+    budget: int = DEFAULT_BUDGET
+    verify: bool = False
+    documents: Documents | None = None
+    on_step: Callable[[], None] = field(default=lambda: None)
+    on_nan: Callable[[str], None] | None = None  # raises, to stop before the optimizer's step
+
+
+def fault_sentence(error: Exception) -> str:
+    """A failure of ours must not become the user's, except in our own tests."""
+    if os.environ.get("GRADMAGIC_STRICT") == "1":
+        raise error
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"gradmagic failed in {os.path.basename(place.filename)}:{place.lineno} "
+        f"({type(error).__name__}), so part of the run was not checked. Your code was not affected."
+    )
+
+
+class Context:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.recording = Recording()
+        self.sites = Sites(self.recording, settings.documents)
+        self.tensors = Tensors(self.recording)
+        self.names = Names(self.tensors, self.sites)
+        self.writes = Writes(self.tensors)
+        self.pending = Pending()
+        self.ledger = Ledger(self.tensors, self.pending)
+        self.escapes = Escapes()
+        self.kept = Kept(settings.budget)
+        self.step_is_over = False  # the next op with a graph begins a new one
+        self.last_failure: tuple[int, Failure] | None = None  # with its exception's id
+
+    def gap(self, sentence: str) -> None:
+        if sentence not in self.recording.gaps and len(self.recording.gaps) < 50:
+            self.recording.gaps.append(sentence)
+
+    def fault(self, error: Exception) -> None:
+        self.gap(fault_sentence(error))
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Do our own work: out of sight of the user's modes, and never failing their code."""
+        try:
+            with private.no_function_modes(), private.no_dispatch_modes():
+                yield
+        except Exception as error:
+            self.fault(error)
+
+    def failure(
+        self, error: BaseException, site: int, op: str, subjects: list[Value], backward: int = 0
+    ) -> None:
+        if isinstance(error, Exception):
+            failure = Failure(
+                self.tensors.next_id(), site, self.tensors.step, op, type(error).__name__,
+                str(error)[:2000], tuple(value.id for value in subjects), backward,
+            )  # fmt: skip
+            self.recording.failures.append(failure)
+            self.last_failure = id(error), failure
+
+    def release(self) -> None:
+        for part in (self.tensors, self.names, self.writes, self.ledger):
+            part.release()
+        self.escapes.clear()
+        self.kept.clear()
+        self.sites.opener = None

@@ -1,0 +1,181 @@
+"""Installs the mode and the patches, and steps aside where their presence would change results."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from . import private
+from .mode import Mode
+from .ops import OpInfo, Role
+from .patches import Patches, weakref_without_ours
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+# These take a fused path in eval only if no mode is active.
+_FAST_PATH_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_PARAMETER = OpInfo("Parameter", Role.OP, cut="nn.Parameter()")
+_VARIABLE = OpInfo("Variable", Role.OP, cut="Variable()")
+
+
+class Interception:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._mode = Mode(recorder)
+        self._patches = Patches()  # lifted while compiled code runs, which would trace into them
+        self._lasting = Patches()
+        self._thread = 0
+        self._compiled: tuple[int, bool, int, int] | None = None  # frame, mode, first node, site
+
+    def install(self) -> None:
+        self._thread, self._compiled = threading.get_ident(), None
+        self._lasting.set(torch.utils, "weakref", weakref_without_ours(self._recorder.swapped))
+        self._lasting.when_imported(private.DYNAMO_MODULE, self._patch_dynamo)
+        self._patch()
+        private.insert_mode(self._mode)
+
+    def uninstall(self) -> None:
+        self._thread = 0
+        private.remove_mode(self._mode)
+        self._patches.undo()
+        self._lasting.undo()
+
+    def release(self) -> None:
+        self._mode.release()
+
+    def _is_ours(self) -> bool:
+        """Patches are seen by every thread, and also run where torch has the mode off."""
+        return threading.get_ident() == self._thread and private.mode_is_active(self._mode)
+
+    def _patch(self) -> None:
+        patches, recorder = self._patches, self._recorder
+        for kind in _FAST_PATH_MODULES:
+            patches.set(kind, "__call__", self._fast_path_call(kind))
+        new_parameter = nn.Parameter.__new__
+        patches.set(nn.Parameter, "__new__", staticmethod(self._rewrap(_PARAMETER, new_parameter)))
+        variable = type(torch.autograd.Variable)
+        patches.set(variable, "__call__", self._rewrap(_VARIABLE, type.__call__))
+        for owner, name, then in [
+            (torch.inference_mode, "__enter__", recorder.inference_entered),
+            (torch.optim.Optimizer, "add_param_group", recorder.optimizer_made),
+            (nn.Module, "__init__", recorder.module_made),
+        ]:
+            patches.set(owner, name, self._notify(getattr(owner, name), then))
+        if (base := private.function_base()) is not None:
+            patches.set(base, "apply", classmethod(self._function_apply(base)))
+        before, after = private.optimizer_hooks()
+        patches.add(before, self, self._before_step)
+        patches.add(after, self, self._after_step)
+
+    def _notify(self, original: Any, then: Any) -> Any:
+        @functools.wraps(original)
+        def method(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            result = original(instance, *args, **kwargs)
+            if self._is_ours():
+                then(instance, sys._getframe(1))
+            return result
+
+        return method
+
+    def _rewrap(self, info: OpInfo, original: Any) -> Any:
+        @functools.wraps(original)
+        def construct(kind: type, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            result = original(kind, *args, **kwargs)
+            if self._is_ours():
+                self._recorder.rewrapped(info, args, kwargs, result, sys._getframe(1))
+            return result
+
+        return construct
+
+    def _function_apply(self, base: type) -> Any:
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            original = super(base, function).apply  # type: ignore[arg-type]
+            if not self._is_ours():
+                return original(*args, **kwargs)
+            return self._recorder.apply(function, original, args, kwargs, sys._getframe(1))
+
+        return apply
+
+    def _fast_path_call(self, kind: type) -> Any:
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            original = super(kind, module).__call__  # type: ignore[arg-type]
+            if module.training or not self._is_ours():
+                return original(*args, **kwargs)
+            with private.no_function_modes():
+                needs_graph = torch.is_grad_enabled() and any(
+                    each.requires_grad for each in module.parameters()
+                )
+            if needs_graph:
+                return original(*args, **kwargs)
+
+            def unwatched(*args: Any, **kwargs: Any) -> Any:
+                __tracebackhide__ = True
+                try:
+                    private.remove_mode(self._mode)
+                    return original(*args, **kwargs)
+                finally:
+                    if self._thread:
+                        private.insert_mode(self._mode)
+
+            return self._recorder.run_as_one_op(module, unwatched, args, kwargs, sys._getframe(1))
+
+        return call
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not self._is_ours() or not self._recorder.watching:
+            return None
+        return self._recorder.optimizers.before_step(optimizer, args, kwargs, sys._getframe(1))
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._is_ours():
+            self._recorder.optimizers.after_step(optimizer)
+
+    def _patch_dynamo(self, module: ModuleType) -> None:
+        """Dynamo guards on the mode stack and traces what is on it, so compiled code gets none."""
+        original = getattr(module, private.DYNAMO_SWITCH, None)
+        if original is None:
+            self._recorder.context.gap(
+                f"This torch has no {private.DYNAMO_SWITCH}, so compiled functions may recompile."
+            )
+            return
+
+        def switch(callback: Any) -> Any:
+            # A compiled function calls this once on the way in and once on the way out.
+            frame = sys._getframe(1)
+            if threading.get_ident() == self._thread:
+                if self._compiled is None:
+                    if callback is not None and frame.f_code.co_name == "compile_wrapper":
+                        self._enter_compiled(frame)
+                elif self._compiled[0] == id(frame):
+                    self._leave_compiled()
+            return original(callback)
+
+        self._lasting.set(module, private.DYNAMO_SWITCH, switch)
+
+    def _enter_compiled(self, frame: Any) -> None:
+        site = self._recorder.compiled_call(frame)
+        had_mode = private.remove_mode(self._mode)
+        self._compiled = id(frame), had_mode, private.next_sequence_number(), site
+        self._patches.undo()
+
+    def _leave_compiled(self) -> None:
+        assert self._compiled is not None
+        (_, had_mode, first_node, site), self._compiled = self._compiled, None
+        self._recorder.context.tensors.add_region(
+            first_node, private.next_sequence_number(), site, "compiled"
+        )
+        self._patch()
+        if had_mode:
+            private.insert_mode(self._mode)

@@ -1,0 +1,247 @@
+"""The life of each leaf's `.grad`: which passes it sums, who used it, and who cleared it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ..records import NOWHERE, Alias, Leaf, Pass
+from . import measure, private
+from .sites import Spot
+from .tensors import Memory, Tensors
+
+_STRENGTH = {"": 0, "other step": 1, "read": 2, "update": 3, "step": 4}
+_REMEMBERED_PASSES = 32
+
+
+@dataclass(slots=True)
+class Account:
+    passes: list[Pass] = field(default_factory=list)
+    count: int = 0
+    inherited: bool = False
+    use: str = ""  # the strongest use since the last pass
+    mark: tuple[int, int] = (0, 0)  # identity and version of .grad when it was last seen
+    cleared: bool = False
+
+
+@dataclass(slots=True)
+class _Reference:
+    record: Alias
+    memory: Memory
+    variable: str  # empty if it went into a container
+    changed_since_use: bool = False
+
+
+class Ledger:
+    def __init__(self, tensors: Tensors, pending: measure.Pending) -> None:
+        self._tensors, self._pending = tensors, pending
+        self._recording = tensors.recording
+        self.accounts: dict[int, Account] = {}
+        self._references: dict[int, dict[object, _Reference]] = {}
+        self._read_since_change: set[int] = set()
+
+    def release(self) -> None:
+        self.accounts.clear()
+        self._references.clear()
+
+    def forget(self, leaf: int) -> None:
+        self.accounts.pop(leaf, None)
+        self._references.pop(leaf, None)
+        self._read_since_change.discard(leaf)
+
+    def before_pass(self, leaf: Leaf, grad: Tensor | None) -> None:
+        """Catch up with what happened to `.grad` unseen."""
+        account = self.accounts.get(leaf.id)
+        if grad is None:
+            self.accounts[leaf.id] = Account()
+        elif account is None or (account.passes and account.mark != mark(grad)):
+            account = self.accounts.setdefault(leaf.id, Account(inherited=True))
+            found = functools.partial(self._found_norm, leaf.id)
+            size = measure.norm(grad)
+            if isinstance(size, Tensor):
+                self._pending.add(size, found)
+            else:
+                found([size or 0.0])
+
+    def _found_norm(self, leaf: int, norm: list[float]) -> None:
+        if norm[0] == 0:
+            self.accounts[leaf] = Account()
+
+    def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None) -> None:
+        account = self.accounts.setdefault(leaf.id, Account())
+        if account.passes and leaf.norm != 0:
+            backward.carried[leaf.id] = account.use or "nothing"
+            backward.carried_from[leaf.id] = account.passes[-1].id
+        elif account.inherited:
+            backward.carried[leaf.id] = "inherited"
+        account.passes.append(backward)
+        del account.passes[1:-_REMEMBERED_PASSES]
+        account.count += 1
+        account.use, account.cleared = "", False
+        leaf.summed, leaf.inherited, leaf.cleared_at = account.count, account.inherited, NOWHERE
+        if grad is None:  # a hook or a sharding wrapper has taken it
+            self.use(leaf, "update")
+            leaf.updated = backward.id
+            return
+        account.mark = mark(grad)
+        if (memory := self._tensors.memory_of(grad)) is not None:
+            memory.grad_of = leaf.id
+            if backward.leaves.get(leaf.id) != 0:
+                self._changed(leaf, memory, backward.site, "adds to")
+
+    def use(self, leaf: Leaf, how: str) -> None:
+        account = self.accounts.get(leaf.id)
+        if account is not None and account.passes and _STRENGTH[how] > _STRENGTH[account.use]:
+            account.use = how
+            if how != "other step":
+                account.passes[-1].uses[leaf.id] = how
+                for backward in account.passes:
+                    backward.used = True
+
+    def stepped(self, leaves: Iterable[tuple[Leaf, Tensor | None]]) -> tuple[list[int], int]:
+        """Book an optimizer's step. Gives the leaves without a gradient, and how many had a new one."""
+        missing, fresh, passes = [], 0, {}
+        for leaf, grad in leaves:
+            account = self.accounts.get(leaf.id)
+            unchanged = grad is not None and account is not None and account.mark == mark(grad)
+            if grad is None or (unchanged and account is not None and account.cleared):
+                missing.append(leaf.id)
+                continue
+            leaf.applied += 1
+            fresh += not (unchanged and account is not None and account.use == "step")
+            if account is not None and account.passes:
+                passes[account.passes[-1].id] = account.passes[-1]
+                self.use(leaf, "step")
+        for backward in passes.values():
+            for other in backward.leaves.keys() - backward.uses.keys():
+                if other in self._recording.leaves:
+                    self.use(self._recording.leaves[other], "other step")
+        return missing, fresh
+
+    def cleared(self, leaf: Leaf, site: int, grad: Tensor | None = None) -> None:
+        """`.grad` was set to None, or the tensor `grad` was zeroed."""
+        account = self.accounts.get(leaf.id)
+        if account is not None and account.passes:
+            leaf.cleared_at = site
+            for backward in account.passes:
+                if backward.cleared_at == NOWHERE or (leaf.optimizers and not self._held(backward)):
+                    backward.cleared_at, backward.cleared_leaf = site, leaf.id
+        self.accounts[leaf.id] = Account(cleared=True, mark=mark(grad))
+        if grad is not None and leaf.norm and (memory := self._tensors.memory_of(grad)):
+            self._changed(leaf, memory, site, "zeroes")
+
+    def _held(self, backward: Pass) -> bool:
+        leaf = self._recording.leaves.get(backward.cleared_leaf)
+        return leaf is not None and bool(leaf.optimizers)
+
+    def edited(self, leaf: Leaf, replaced: bool) -> None:
+        """The user has put numbers of their own into `.grad`."""
+        account = self.accounts.setdefault(leaf.id, Account())
+        account.cleared, account.use = False, ""
+        if replaced:
+            for backward in account.passes:
+                backward.used = True
+            self.accounts[leaf.id] = Account()
+
+    def read(self, leaf: Leaf, memory: Memory | None, spot: Spot) -> None:
+        """The user's code has fetched `.grad`, and may be keeping it."""
+        line = spot.lines[0]
+        if not line.looks_at_values:
+            return
+        self.use(leaf, "read")
+        self._read_since_change.add(leaf.id)
+        if memory is None or spot.via or not line.stores:
+            return
+        variable = ".".join(line.targets[0]) if line.stores == "name" and line.targets else ""
+        references = self._references.setdefault(leaf.id, {})
+        key = variable or spot.index
+        earlier = references.get(key)
+        if variable or earlier is None or earlier.memory is not memory:
+            if earlier is not None and earlier.record.used_at != NOWHERE:
+                return  # already reported
+            record = Alias(self._tensors.next_id(), spot.index, self._tensors.step, leaf.id)
+            record.before = leaf.norm
+            references[key] = _Reference(record, memory, variable)
+
+    def touched(self, memory: Memory, spot: Spot, writes: bool, assigned: bool = False) -> None:
+        """An op has used the memory of a gradient. Was that through a kept reference?"""
+        reads = spot.lines[0].reads
+        for reference in self._references.get(memory.grad_of, {}).values():
+            record = reference.record
+            if reference.memory is not memory:
+                continue
+            if reference.variable:
+                through_it = reference.variable in reads
+            else:
+                fetched = any(name.endswith(".grad") for name in reads) and not assigned
+                through_it = not spot.via and not fetched and spot.index != record.site
+                if record.change and memory.grad_of in self._read_since_change:
+                    through_it = False
+            if not through_it or (writes and ".grad" in spot.lines[0].expression):
+                continue
+            record.written |= writes
+            if not record.change:
+                record.used_before = True
+            elif reference.changed_since_use and not writes:
+                reference.changed_since_use = False
+                record.changes_used += 1
+                if record.used_at == NOWHERE:
+                    record.used_at = spot.index
+                    self._report(record)
+
+    def find_holders(self, holders: Iterable[tuple[str, Any]]) -> None:
+        """At the end: which of the changed references do the user's variables still hold?"""
+        changed = [
+            r for each in self._references.values() for r in each.values() if r.record.change
+        ]
+        if not changed:
+            return
+        found = list(holders)
+        for reference in changed:
+            names = [text for text, item in found if _lies_in(item, reference.memory)]
+            if reference.variable:
+                names = [text for text in names if text.startswith(reference.variable)][:1]
+            else:
+                named = {r.variable for r in self._references[reference.record.leaf].values()}
+                names = [text for text in names if text not in named]
+                latest_only = len(names) == 1 and reference.record.leaf in self._read_since_change
+                names = [] if latest_only else names
+            if names and (len(names) > 1 or not reference.record.used_before):
+                reference.record.held_as = names[0]
+                self._report(reference.record)
+
+    def _report(self, record: Alias) -> None:
+        if not any(each.id == record.id for each in self._recording.aliases):
+            self._recording.aliases.append(record)
+
+    def _changed(self, leaf: Leaf, memory: Memory, site: int, change: str) -> None:
+        self._read_since_change.discard(leaf.id)
+        for reference in self._references.get(leaf.id, {}).values():
+            if reference.memory is memory:
+                reference.changed_since_use = True
+                if not reference.record.change:
+                    reference.record.changed_at, reference.record.change = site, change
+                    reference.record.after = 0.0 if change == "zeroes" else None
+
+    def settle_norm(self, leaf: Leaf) -> None:
+        for reference in self._references.get(leaf.id, {}).values():
+            if reference.record.change and reference.record.after is None:
+                reference.record.after = leaf.norm
+
+
+def mark(grad: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if grad is None else (id(grad), private.version(grad))
+
+
+def _lies_in(item: Any, memory: Memory) -> bool:
+    storage = memory()
+    if storage is None:
+        return False
+    if isinstance(item, Tensor):
+        return measure.has_memory(item) and item.untyped_storage() is storage
+    address = getattr(item, "__array_interface__", None) if type(item).__name__ == "ndarray" else 0
+    return bool(address) and 0 <= address["data"][0] - storage.data_ptr() < storage.nbytes()  # type: ignore[index]

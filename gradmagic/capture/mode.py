@@ -1,0 +1,105 @@
+"""The function mode. It passes each call on exactly as if it were not there."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType
+from typing import Any, Protocol
+
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from .ops import OpInfo, Role, describe
+
+_HANDLE = handle_torch_function.__code__
+_IGNORED = Role.IGNORED
+
+
+class Watcher(Protocol):
+    def before(self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Any: ...
+    def after(self, call: Any, result: Any) -> None: ...
+    def failed(self, call: Any, error: BaseException) -> None: ...
+
+
+# fmt: off
+def _relay(func: Any, args: Any, kwargs: Any) -> Any: return func(*args, **kwargs)
+# fmt: on
+
+
+class Mode(TorchFunctionMode):
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher: Watcher | None = watcher
+        self._infos: dict[Any, OpInfo] = {}
+        self._relays: dict[tuple[int, int], tuple[Callable[..., Any], object]] = {}
+
+    def release(self) -> None:
+        self._watcher = None
+        self._infos.clear()
+        self._relays.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        if kwargs is None:
+            kwargs = {}
+        if is_dynamo_compiling() or self._watcher is None:
+            return func(*args, **kwargs)
+        info = self._infos.get(func)
+        if info is None:
+            info = self._infos[func] = describe(func)
+        frame = sys._getframe(1)
+        if frame.f_code is _HANDLE:
+            frame, kwargs = _unwrap(info, frame, args, kwargs)
+        if info.role is _IGNORED:
+            return func(*args, **kwargs)
+        watcher = self._watcher
+        relay = self._relays.get((id(frame.f_code), frame.f_lasti)) or self._new_relay(frame)
+        call = watcher.before(info, func, args, kwargs, frame)
+        try:
+            result = relay[0](func, args, kwargs)
+        except BaseException as error:
+            if call is not None:
+                watcher.failed(call, error)
+            del call, frame
+            _drop_our_frames(error)
+            raise
+        if call is not None:
+            watcher.after(call, result)
+        return result
+
+    def _new_relay(self, frame: FrameType) -> tuple[Callable[..., Any], object]:
+        """A function that stands at the caller's line, so that torch's warnings point there."""
+        code = frame.f_code
+        disguised = _relay.__code__.replace(
+            co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=frame.f_lineno or 1
+        )
+        relay = self._relays[id(code), frame.f_lasti] = (
+            FunctionType(disguised, frame.f_globals),
+            code,
+        )
+        return relay
+
+
+def _unwrap(info: OpInfo, frame: FrameType, args: Any, kwargs: Any) -> tuple[FrameType, Any]:
+    """For a function written in Python: its caller, and the arguments that it forgot to pass on.
+
+    `F.l1_loss` drops its `weight` on the way to a mode, for one.
+    """
+    own = frame.f_back
+    if own is None or own.f_back is None:
+        return frame, kwargs
+    if own.f_code is info.code:
+        lost = [name for at, name in info.optional if at >= len(args) and name not in kwargs]
+        if lost and info.role is not Role.BACKWARD:
+            given = own.f_locals
+            kwargs = {**kwargs, **{name: given[name] for name in lost if name in given}}
+    return own.f_back, kwargs
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    """From Python 3.11 a bare `raise` keeps the traceback as it is set here."""
+    traceback = error.__traceback__
+    for _ in range(2):  # the mode and the relay
+        traceback = traceback.tb_next if traceback is not None else None
+    error.__traceback__ = traceback

@@ -1,0 +1,344 @@
+"""Gives tensors, modules and optimizers the names that the user has for them.
+
+A name is read from the user's variables, or from the source where the op's result is assigned
+as it is. None of the user's code runs: no property, no `__getattr__`, no `__getitem__`.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..records import NOWHERE, Name, Value
+from . import private
+from .sites import Sites, Spot, Where, read_locals
+from .tensors import Entry, Tensors
+
+_MAX_NAMES = 6
+_MAX_ITEMS = 64  # of a longer container, half of this from each end
+_MAX_DEPTH = 3
+_MAX_OBJECTS = 5000
+_NOT_USER_NAMES = frozenset(["In", "Out", "exit", "quit", "get_ipython"])
+_SEQUENCES = (list, tuple, collections.deque)
+_NEVER_SEARCHED = (type, types.ModuleType, types.FunctionType, str, int, float, type(None))
+_MODULE_INTERNALS = frozenset(vars(Module()))
+
+Scope = tuple[str, dict[str, Any]]
+
+
+class Names:
+    def __init__(self, tensors: Tensors, sites: Sites) -> None:
+        self._tensors, self._sites = tensors, sites
+        self._recording = tensors.recording
+        self._paths: dict[int, tuple[weakref.ref[Module], str]] = {}
+        self._called: set[int] = set()  # outermost modules that ran
+        self._last: tuple[Spot, list[tuple[int, int]], str, Value | None] | None = None
+        self._last_globals: dict[str, Any] = {}
+        self._innermost = 0
+        self.on_optimizer: Callable[[torch.optim.Optimizer, str], None] | None = None
+
+    def release(self) -> None:
+        self._paths.clear()
+        self._last, self._last_globals, self.on_optimizer = None, {}, None
+
+    def module_path(self, where: Where) -> str:
+        if not where.modules:
+            return ""
+        module = where.modules[0].f_locals["self"]
+        known = self._paths.get(id(module))
+        if known is None or known[0]() is not module:
+            chain = [frame.f_locals["self"] for frame in reversed(where.modules)]
+            self._called.add(id(chain[0]))
+            self.scan(where.frames)
+            path = ""
+            for each in chain:
+                if not self._path_of(each):
+                    label = type(each).__name__
+                    self._name_module(each, f"{path}.{label}" if path else label, "", True)
+                path = self._path_of(each)
+            return path
+        if len(where.modules) == 1:
+            self._called.add(id(module))
+        return known[1]
+
+    def name_parameter(self, tensor: Tensor, entry: Entry, where: Where, path: str) -> None:
+        """Name a parameter after the running module, where that is its owner."""
+        if where.modules:
+            for key, each in private.module_members(where.modules[0].f_locals["self"])[1].items():
+                if each is tensor:
+                    self._add(entry.value, Name(f"{path}.{key}"))
+
+    def before_op(self, where: Where | None) -> None:
+        """Look up what the statements around the last op have bound since."""
+        frames = where.frames if where else []
+        if self._last is not None:
+            spot, marks, module, result = self._last
+            self._last = None
+            for level in spot.assigning:
+                line, (frame_id, lasti) = spot.lines[level], marks[level]
+                frame = next((each for each in frames if id(each) == frame_id), None)
+                if frame is not None and self._sites.scope_of(frame) == line.scope:
+                    if level and frame.f_lasti == lasti and frame is not frames[0]:
+                        continue  # its call has not returned yet
+                    variables = read_locals(frame)
+                elif not line.scope and level == len(marks) - 1:
+                    variables = self._last_globals
+                else:
+                    variables = {}
+                owner = module if line.scope and not level else ""
+                found = [
+                    self._name_path(path, variables, line.scope, owner) for path in line.targets
+                ]
+                # The function has returned, so the source has to tell.
+                passed_up = all(inner.returned for inner in spot.lines[:level])
+                if not variables and not any(found) and result and passed_up:
+                    for path in line.direct:
+                        self._add(result, Name(".".join(path), line.scope, owner))
+        if where is not None and id(frames[0]) != self._innermost:
+            self._innermost = id(frames[0])
+            line = where.spot.lines[0]
+            if line.scope and line.parameters:
+                self._name_arguments(where)
+
+    def after_op(self, where: Where, module: str, results: list[Value]) -> None:
+        spot = where.spot
+        line = spot.lines[0]
+        if line.direct and 0 not in spot.assigning:
+            owner = module if line.scope else ""
+            names = spot.names.get(owner)
+            if names is None:
+                names = spot.names[owner] = tuple(
+                    Name(p[0], line.scope, owner) for p in line.direct
+                )
+            for index, value in enumerate(results[:_MAX_ITEMS]):
+                for name in names:
+                    if len(results) > 1:
+                        name = Name(f"{name.text}[{index}]", name.scope, name.module)
+                    self._add(value, name)
+        if spot.assigning:
+            marks = [(id(frame), frame.f_lasti) for frame in where.frames]
+            owner = self._user_module(where) if spot.via else module
+            self._last = spot, marks, owner, results[0] if len(results) == 1 else None
+            self._last_globals = where.frames[-1].f_globals
+
+    def scan(self, frames: list[FrameType], deep: bool = True) -> None:
+        """Name what the variables of these frames lead to."""
+        modules: list[tuple[Module, str, str]] = []
+        budget = iter(range(_MAX_OBJECTS))
+        for scope, variables in self._scopes(frames):
+            for text, item in variables.items():
+                if _is(item, Tensor):
+                    entry = self._tensors.entries.get(id(item))
+                    if entry is not None and _is_user_name(text):
+                        self._add(entry.value, Name(text, scope))
+                        if not scope:
+                            self._recording.bindings[text] = entry.value.id
+                elif deep and _is_user_name(text):
+                    for path, found in self._search(item, text, _MAX_DEPTH, budget):
+                        if _is(found, Module):
+                            modules.append((found, path, scope))
+                        else:
+                            self._name_object(found, path, scope)
+        # A loop variable may hold one layer of a model: the largest tree gives the names.
+        modules.sort(key=lambda found: (bool(found[2]), -_size(found[0])))
+        for module, path, scope in modules:
+            if not scope or not self._path_of(module):
+                self._name_module(module, path, scope, True, id(module) in self._called)
+        if deep:
+            self._tensors.unnamed_parameters = False
+
+    def reachable(self, frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
+        """Tensors and arrays that the variables of these frames hold, with their names."""
+        budget = iter(range(_MAX_OBJECTS))
+        for _, variables in self._scopes(frames):
+            for text, item in variables.items():
+                if _is_user_name(text):
+                    yield from self._search(item, text, _MAX_DEPTH, budget)
+
+    def _scopes(self, frames: list[FrameType]) -> Iterator[Scope]:
+        for frame in reversed(frames):
+            yield self._sites.scope_of(frame), dict(read_locals(frame))
+        if frames and frames[-1].f_code.co_name != "<module>":
+            shadowed = read_locals(frames[-1])
+            yield "", {k: v for k, v in frames[-1].f_globals.items() if k not in shadowed}
+
+    def _user_module(self, where: Where) -> str:
+        """The module whose own forward the user's innermost frame is."""
+        frame: FrameType | None = where.frames[0]
+        while frame is not None and frame not in where.modules:
+            frame = frame.f_back
+        return self._path_of(frame.f_locals["self"]) if frame else ""
+
+    def _name_arguments(self, where: Where) -> None:
+        line, variables = where.spot.lines[0], read_locals(where.frames[0])
+        owner = None
+        for text in line.parameters:
+            entry = self._tensors.entries.get(id(variables.get(text)))
+            if entry is not None:
+                owner = self._user_module(where) if owner is None else owner
+                self._add(entry.value, Name(text, line.scope, owner))
+
+    def _name_path(self, path: tuple[str, ...], variables: Any, scope: str, module: str) -> bool:
+        item, text = variables.get(path[0]), path[0]
+        if len(path) > 1 and _is(item, Module) and (known := self._path_of(item)):
+            text, scope, module = known, "", ""
+        for attribute in path[1:]:
+            item, text = _attributes(item).get(attribute), f"{text}.{attribute}"
+        if _is(item, Tensor):
+            found: Any = [(text, item)]
+        elif _is(item, Module):
+            return False
+        else:
+            found = self._search(item, text, 2, iter(range(_MAX_ITEMS)))
+        named = False
+        for text, each in found:
+            if (entry := self._tensors.entries.get(id(each))) is not None:
+                self._add(entry.value, Name(text, scope, module))
+                named = True
+        return named
+
+    def _search(
+        self, item: Any, text: str, depth: int, budget: Iterator[int]
+    ) -> Iterator[tuple[str, Any]]:
+        kind = type(item)
+        if issubclass(kind, _NEVER_SEARCHED):
+            return
+        if issubclass(kind, (Tensor, Module, torch.optim.Optimizer)) or kind.__name__ == "ndarray":
+            yield text, item
+        elif depth and next(budget, None) is not None:
+            for suffix, member in self._members(item):
+                yield from self._search(member, text + suffix, depth - 1, budget)
+
+    def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
+        kind = type(item)
+        if issubclass(kind, dict):
+            attributes = _attributes(item)
+            for index, (key, member) in enumerate(itertools.islice(dict.items(item), _MAX_ITEMS)):
+                if type(key) is str and key in attributes:
+                    yield f".{key}", member
+                else:
+                    yield (f"[{key!r}]" if type(key) in (str, int) else f"[#{index}]"), member
+        elif issubclass(kind, _SEQUENCES):
+            base: Any = next(each for each in _SEQUENCES if issubclass(kind, each))
+            size, half = base.__len__(item), _MAX_ITEMS // 2
+            for index in itertools.chain(
+                range(min(size, half)), range(max(half, size - half), size)
+            ):
+                yield f"[{index}]", base.__getitem__(item, index)
+        elif kind is types.SimpleNamespace or self._is_users_class(kind):
+            for key, member in list(_attributes(item).items()):
+                yield f".{key}", member
+
+    def _is_users_class(self, kind: type) -> bool:
+        file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__") or ""
+        return kind.__module__ == "__main__" or (
+            kind.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "gradmagic")
+            and "-packages" not in file
+        )
+
+    def _name_object(self, item: Any, text: str, scope: str) -> None:
+        if _is(item, torch.optim.Optimizer):
+            if self.on_optimizer is not None:
+                self.on_optimizer(item, text)
+        elif (entry := self._tensors.entries.get(id(item))) is not None:
+            self._add(entry.value, Name(text, scope))
+
+    def _name_module(
+        self, root: Module, text: str, scope: str, registered: bool, ran: bool = False
+    ) -> None:
+        queue, seen = collections.deque([(root, text, registered)]), {id(root)}
+        while queue:
+            module, path, registered = queue.popleft()
+            if not self._path_of(module):
+                self._paths[id(module)] = weakref.ref(module, self._forget(id(module))), path
+            children, parameters, buffers = private.module_members(module)
+            for key, tensor in [*parameters.items(), *buffers.items()]:
+                if tensor is not None:
+                    self._name_member(tensor, f"{path}.{key}", registered, ran)
+            members = [
+                (f"{path}[{key}]" if key.isdigit() else f"{path}.{key}", child, registered)
+                for key, child in children.items()
+            ]
+            for key in vars(module).keys() - _MODULE_INTERNALS:
+                if not key.startswith("_"):
+                    found = self._search(vars(module)[key], f"{path}.{key}", 2, iter(range(200)))
+                    members += [(each, member, False) for each, member in found]
+            for each, member, is_registered in members:
+                if _is(member, Module):
+                    if id(member) not in seen:
+                        seen.add(id(member))
+                        # Registered children go first: a list may only repeat them.
+                        add = queue.appendleft if is_registered else queue.append
+                        add((member, each, is_registered))
+                elif _is(member, Tensor):
+                    self._name_member(member, each, False, False)
+                elif member is not None:
+                    self._name_object(member, each, scope)
+
+    def _name_member(self, tensor: Tensor, text: str, registered: bool, ran: bool) -> None:
+        entry = self._tensors.entries.get(id(tensor))
+        if entry is None and ran and _is(tensor, torch.nn.Parameter):
+            entry = self._tensors.entry(tensor, NOWHERE)
+        if entry is not None:
+            self._add(entry.value, Name(text))
+            if leaf := self._recording.leaves.get(entry.value.leaf):
+                leaf.owned |= registered
+                leaf.unregistered = not registered and (leaf.unregistered or not leaf.owned)
+                if not registered and leaf.owned and "[" in text:
+                    leaf.unregistered = False
+
+    def _path_of(self, module: Module) -> str:
+        known = self._paths.get(id(module))
+        return known[1] if known is not None and known[0]() is module else ""
+
+    def _forget(self, key: int) -> Callable[[Any], object]:
+        paths, called = self._paths, self._called
+        return lambda _: (paths.pop(key, None), called.discard(key))
+
+    def _add(self, value: Value, name: Name) -> None:
+        if name not in value.names and len(value.names) < _MAX_NAMES and name.text != "_":
+            value.names = (*value.names, name)
+        if value.leaf and (leaf := self._recording.leaves.get(value.leaf)) is not None:
+            leaf.names = value.names
+
+
+def _is(item: Any, kind: type) -> bool:
+    return issubclass(type(item), kind)  # isinstance would ask a proxy object for its __class__
+
+
+def _is_user_name(text: Any) -> bool:
+    """IPython's own variables hold earlier results under names such as `_` and `_12`."""
+    if type(text) is not str or text in _NOT_USER_NAMES or text.startswith(("__", "@", ".")):
+        return False
+    return not (text[0] == "_" and (text[1:].lstrip("i").isdigit() or len(text) <= 3))
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(item, "__dict__")
+    except AttributeError:
+        return {}
+    if _is(item, Module):
+        children, parameters, buffers = (dict(x.items()) for x in private.module_members(item))
+        return {**attributes, **children, **parameters, **buffers}
+    return attributes
+
+
+def _size(module: Module) -> int:
+    seen, stack = {id(module)}, [module]
+    while stack:
+        for _, child in private.module_members(stack.pop())[0].items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                stack.append(child)
+    return len(seen)

@@ -1,0 +1,179 @@
+"""Records optimizers. What a step does inside is one write, not hundreds of ops."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..records import NOWHERE, Leaf, Optimizer, Step, Write
+from . import measure
+from .context import Context
+
+
+class Optimizers:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tensors, self._recording = context.tensors, context.recording
+        self._known: dict[int, tuple[weakref.ref[Any], Optimizer]] = {}
+        self._stepping: tuple[int, int] | None = None  # the optimizer and the frame of its step
+        self._step: Step | None = None
+        self.inside = False  # its own code is running, not the user's closure
+
+    def release(self) -> None:
+        self._known.clear()
+
+    def note(
+        self, optimizer: torch.optim.Optimizer, name: str = "", site: int = NOWHERE
+    ) -> Optimizer:
+        known = self._known.get(id(optimizer))
+        if known is None or known[0]() is not optimizer:
+            record = Optimizer(self._tensors.next_id(), type(optimizer).__name__, site)
+            self._recording.optimizers[record.id] = record
+            known = self._known[id(optimizer)] = weakref.ref(optimizer), record
+        record = known[1]
+        record.name = record.name or name
+        if len(record.leaves) != len(parameters := _parameters(optimizer)):
+            self._leaves(record, parameters)
+        return record
+
+    def is_inside(self, frame: FrameType | None) -> bool:
+        """A step that raised never reports its end, so look for its frame."""
+        while frame is not None and self._stepping is not None:
+            if id(frame) == self._stepping[1] and frame.f_code.co_name == "wrapper":
+                return True
+            frame = frame.f_back
+        self.inside, self._stepping = False, None
+        return False
+
+    def before_step(
+        self, optimizer: Any, args: Any, kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
+        if self._stepping is not None and self.is_inside(frame):
+            return None  # an optimizer that wraps another
+        where = None
+        with self._context.unseen():
+            where = self._context.sites.locate(frame)
+            self._context.names.before_op(where)
+            record = self.note(optimizer)
+            if where is not None and not record.steps:
+                self._context.names.scan(where.frames)
+        if where is None:
+            return None
+        site = where.spot.index
+        self._stepping, self._step, self.inside = (id(optimizer), id(frame)), None, True
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._about_to_apply(optimizer, site)
+            return None
+        watched = self._watch_closure(closure, optimizer, site)
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": watched}
+        return (args[0], watched, *args[2:]), kwargs
+
+    def after_step(self, optimizer: Any) -> None:
+        if self._stepping is None or self._stepping[0] != id(optimizer):
+            return
+        step, self._step, self._stepping, self.inside = self._step, None, None, False
+        if step is None:
+            return
+        with self._context.unseen():
+            record = self._recording.optimizers[step.optimizer]
+            record.steps += 1
+            record.useful_steps += bool(step.fresh)
+            self._recording.steps.append(step)
+            write = Write(
+                self._tensors.next_id(), step.site, step.step, record.kind, 0, "optimizer"
+            )
+            skipped = set(step.missing)
+            for leaf, tensor in self._leaves(record, _parameters(optimizer)):
+                if leaf.id not in skipped:
+                    leaf.updated, leaf.update_site = write.id, step.site
+                    write.target = leaf.value
+                    entry = self._tensors.entries[id(tensor)]
+                    self._context.writes.after(write, tensor, entry.memory)
+            if write.target:
+                self._recording.writes.append(write)
+            self._context.step_is_over = True
+
+    def _watch_closure(self, closure: Callable[..., Any], optimizer: Any, site: int) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            self.inside = False
+            try:
+                result = closure(*args, **kwargs)
+            finally:
+                self.inside = self._stepping is not None
+            self._about_to_apply(optimizer, site)
+            return result
+
+        return _Closure(closure, watched)
+
+    def _about_to_apply(self, optimizer: Any, site: int) -> None:
+        context, poisoned = self._context, ""
+        with context.unseen():
+            record = self.note(optimizer)
+            leaves = self._leaves(record, _parameters(optimizer))
+            grads = [(leaf, tensor.grad if tensor.is_leaf else None) for leaf, tensor in leaves]
+            missing, fresh = context.ledger.stepped(grads)
+            passes = self._recording.passes
+            rates = [g["lr"] for g in optimizer.param_groups if type(g.get("lr")) in (int, float)]
+            self._step = Step(
+                self._tensors.next_id(), site, self._tensors.step, record.id, tuple(missing), fresh,
+                passes[-1].id if passes else 0, max(rates, default=None),
+            )  # fmt: skip
+            # Fused kernels and other people's optimizers may write without autograd noticing.
+            fused = any(group.get("fused") for group in optimizer.param_groups)
+            trusted = type(optimizer).__module__.startswith("torch.optim") and not fused
+            for _, tensor in leaves:
+                context.writes.before(tensor, self._tensors.entries[id(tensor)].memory, trusted)
+            # GradScaler hands a fused optimizer `found_inf`, and it then skips the step itself.
+            if context.settings.on_nan is not None and not hasattr(optimizer, "found_inf"):
+                poisoned = _first_nonfinite(grads)
+        if poisoned and context.settings.on_nan is not None:
+            self._stepping, self._step, self.inside = None, None, False
+            context.settings.on_nan(poisoned)
+
+    def _leaves(self, record: Optimizer, parameters: list[Tensor]) -> list[tuple[Leaf, Tensor]]:
+        pairs = [(self._tensors.leaf_of(tensor, record.site), tensor) for tensor in parameters]
+        record.leaves = [leaf.id for leaf, _ in pairs]
+        for leaf, _ in pairs:
+            if record.id not in leaf.optimizers:
+                leaf.optimizers = (*leaf.optimizers[-7:], record.id)
+        return pairs
+
+
+class _Closure:
+    """The user's closure with its attributes, telling us when it runs."""
+
+    def __init__(self, closure: Any, call: Callable[..., Any]) -> None:
+        self.__wrapped__, self._call = closure, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+def _parameters(optimizer: Any) -> list[Tensor]:
+    groups = vars(optimizer).get("param_groups", ())
+    return [tensor for group in groups for tensor in group["params"] if isinstance(tensor, Tensor)]
+
+
+def _first_nonfinite(grads: list[tuple[Leaf, Tensor | None]]) -> str:
+    """The pass's norms only raise the suspicion: the user may have repaired the gradients."""
+    for leaf, grad in grads:
+        if grad is not None and not math.isfinite(
+            leaf.norm if leaf.passes and leaf.norm is not None else math.nan
+        ):
+            size = measure.norm(grad)
+            if size is not None and not math.isfinite(size):
+                return leaf.names[0].text if leaf.names else "a parameter"
+    return ""

@@ -1,0 +1,195 @@
+"""All of torch's private API that capture uses. FEATURES says what each part pays for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Node = Any  # autograd's nodes have no common class
+
+_C: Any = torch._C
+
+# Private attribute of `torch`, and what is lost without it.
+FEATURES = {
+    "_C._autograd.SavedTensor.data": "in-place hazards are not predicted",
+    "_C._autograd._get_sequence_nr": "tensors saved inside composite ops are not watched",
+    "_C._DisableTorchDispatch": "your dispatch modes also see gradmagic's own ops",
+    "_C._are_functorch_transforms_active": "torch.func transforms are not told from other code",
+    "autograd.function._SingleLevelFunction": "custom Functions show as opaque nodes",
+    "nn.Module._call_impl": "ops have no module path",
+}
+
+
+def find(path: str) -> Any:
+    found: Any = torch
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def missing_features() -> list[str]:
+    return [
+        f"This torch has no torch.{path}, so {loss}."
+        for path, loss in FEATURES.items()
+        if find(path) is None
+    ]
+
+
+no_function_modes = _C.DisableTorchFunction
+no_dispatch_modes = find("_C._DisableTorchDispatch") or contextlib.nullcontext
+next_sequence_number: Callable[[], int] = find("_C._autograd._get_sequence_nr") or int
+in_functorch: Callable[[], bool] = find("_C._are_functorch_transforms_active") or bool
+in_jit_trace: Callable[[], bool] = find("_C._is_tracing") or bool
+in_autocast: Callable[[], bool] = find("_C._is_any_autocast_enabled") or (lambda: True)
+in_profiler: Callable[[], bool] = find("autograd._profiler_enabled") or bool
+AccumulateGrad = _C._functions.AccumulateGrad
+CustomNode = torch.autograd.function.BackwardCFunction
+DYNAMO_MODULE = "torch._dynamo.eval_frame"
+DYNAMO_SWITCH = "_maybe_set_eval_frame"
+
+
+def module_call_code() -> object:
+    return getattr(find("nn.Module._call_impl"), "__code__", None)
+
+
+def function_base() -> Any:
+    """The class whose `apply` every custom Function ends up calling."""
+    return find("autograd.function._SingleLevelFunction")
+
+
+def function_of(node: Node) -> type:
+    return node._forward_cls  # type: ignore[no-any-return]
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # inference tensors have none
+        return -1
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def has_user_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This process's shard of a distributed tensor."""
+    return vars(tensor).get("_local_tensor", tensor)  # type: ignore[no-any-return]
+
+
+def dispatches_in_python(kind: type) -> bool:
+    return getattr(kind, "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether vmap or a batched backward wraps the tensor, so that it has no numbers to read."""
+    functorch = _C._functorch
+    return bool(
+        functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    )
+
+
+def module_members(module: torch.nn.Module) -> tuple[Any, Any, Any]:
+    """Children, parameters and buffers, without running any of the module's own code."""
+    state = vars(module)
+    return state.get("_modules", {}), state.get("_parameters", {}), state.get("_buffers", {})
+
+
+@functools.cache
+def _saved_slots(kind: type) -> tuple[str, ...]:
+    if find("_C._autograd.SavedTensor.data") is None:
+        return ()
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_tensors(node: Node) -> list[tuple[str, Tensor]]:
+    """What a node has saved, by slot. Nothing is unpacked, so no hook of the user's runs."""
+    found = []
+    kind = CustomNode if isinstance(node, CustomNode) else type(node)
+    for slot in _saved_slots(kind):
+        try:
+            raw = getattr(node, slot)
+        except RuntimeError:  # already freed
+            continue
+        for saved in raw if isinstance(raw, tuple) else (raw,):
+            if saved is not None and saved.unpack_hook is None:
+                data = saved.data
+                if data is not None:
+                    found.append((slot[11:], data))
+    return found
+
+
+def saved_tensor_hooks_active() -> bool:
+    current = find("_C._autograd._top_saved_tensors_default_hooks")
+    return current is None or current(False) is not None
+
+
+@contextlib.contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    switch = find("autograd._enable_record_function") or bool
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def _take_stack() -> list[TorchFunctionMode]:
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
+def _mode_stack() -> list[TorchFunctionMode]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def _set_stack(modes: list[TorchFunctionMode]) -> None:
+    try:
+        _take_stack()
+        for mode in modes:
+            _C._push_on_torch_function_stack(mode)
+    except KeyboardInterrupt:  # the user's own modes must survive
+        _set_stack(modes)
+        raise
+
+
+def mode_is_active(mode: TorchFunctionMode) -> bool:
+    """False while a mode handles a call, and while modes are switched off."""
+    return _C._is_torch_function_mode_enabled() and any(mode is each for each in _mode_stack())
+
+
+def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The hooks that run before and after every optimizer's step."""
+    hooks = sys.modules["torch.optim.optimizer"]
+    return hooks._global_optimizer_pre_hooks, hooks._global_optimizer_post_hooks
+
+
+def insert_mode(mode: TorchFunctionMode) -> None:
+    """Put the mode under the user's, which then see only the user's calls and can exit freely."""
+    modes = _mode_stack()
+    # torch insists that the default device's mode is the lowest.
+    lowest = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
+    _set_stack([*modes[:lowest], mode, *modes[lowest:]])
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    modes = _mode_stack()
+    others = [other for other in modes if other is not mode]
+    if len(others) != len(modes):
+        _set_stack(others)
+    return len(others) != len(modes)

@@ -1,0 +1,277 @@
+"""From a running frame to the line in the user's code."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import inspect
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import executing
+import torch
+
+from ..records import NOWHERE, Location, Name, Recording, Site
+from . import private, syntax
+
+_MAX_FRAMES = 8
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# Code in torch whose ops are none of the user's computation, with the gap that it leaves.
+_QUIET = {
+    "utils/data/_utils/": "",
+    "_tensor_str.py": "",
+    "serialization.py": "",
+    "testing/_comparison.py": "",
+    "autograd/gradcheck.py": "The passes inside gradcheck were not recorded.",
+    "distributed/fsdp/": "FSDP's gathering and sharding of parameters was not recorded.",
+}
+_PLUMBING = {"handle_torch_function", "decorate_context", "wrapped", "_wrapped_call_impl"}
+
+
+class Kind(enum.Enum):
+    LIBRARY = enum.auto()
+    PLUMBING = enum.auto()
+    USER = enum.auto()
+    TOP = enum.auto()  # the user's code at module level
+    MODULE_CALL = enum.auto()
+    QUIET = enum.auto()
+
+
+LIBRARY, PLUMBING, USER, TOP, MODULE_CALL, QUIET = Kind
+
+
+class Document(NamedTuple):
+    """How a file name reads in the editor."""
+
+    label: str
+    lines: list[str] | None = None  # as the editor shows them, if linecache has other text
+    offset: int = 0  # editor line minus compiled line
+    compiled: list[str] | None = None  # as compiled, if linecache does not have them
+
+
+Documents = Callable[[str], Document | None]
+
+
+@dataclass(eq=False, slots=True)
+class Spot:
+    """A site with what its source says, one line for each of the user's frames."""
+
+    index: int
+    lines: tuple[syntax.Line, ...]
+    via: str
+    assigning: tuple[int, ...]  # frames whose statement binds a name that has to be looked up
+    names: dict[str, tuple[Name, ...]] = field(default_factory=dict)  # by module path
+
+
+class Where(NamedTuple):
+    """Holds live frames: use it during the call that it describes, and never keep it."""
+
+    spot: Spot
+    frames: list[FrameType]
+    modules: list[FrameType]  # calls of modules, innermost first
+
+
+class Sites:
+    def __init__(self, recording: Recording, documents: Documents | None) -> None:
+        self._recording = recording
+        self._documents = documents or (lambda filename: None)
+        self._kinds: dict[int, Kind] = {}
+        self._codes: list[CodeType] = []  # keeps the ids above in use
+        self._spots: dict[tuple[int, ...], Spot] = {}
+        self._lines: dict[tuple[int, int], syntax.Line] = {}
+        self._files: dict[str, Document] = {}
+        self._module_call = private.module_call_code()
+        self._source = _source_class(self.document)
+        self.opener: FrameType | None = None
+
+    def locate(self, frame: FrameType | None) -> Where | None:
+        """Where the user's code is, or None if what runs is not on the user's behalf."""
+        kinds, opener = self._kinds, self.opener
+        key: list[int] = []
+        frames: list[FrameType] = []
+        modules: list[FrameType] = []
+        via = None
+        while frame is not None:
+            code = frame.f_code
+            kind = kinds.get(id(code)) or self._classify(code)
+            if kind is USER or kind is TOP:
+                if len(frames) < _MAX_FRAMES:
+                    frames.append(frame)
+                    key += id(code), frame.f_lasti
+                if kind is TOP or frame is opener:
+                    break
+            elif kind is MODULE_CALL:
+                modules.append(frame)
+            elif kind is QUIET:
+                return None
+            elif kind is LIBRARY and not frames:
+                via = code
+            frame = frame.f_back
+        if not frames:
+            return None
+        key.append(id(via))
+        spot = self._spots.get(tuple(key))
+        if spot is None:
+            spot = self._spots[tuple(key)] = self._new_spot(frames, via)
+        return Where(spot, frames, modules)
+
+    def index(self, frame: FrameType | None) -> int:
+        where = self.locate(frame)
+        return where.spot.index if where else NOWHERE
+
+    def spot(self, index: int) -> Spot | None:
+        return next((spot for spot in self._spots.values() if spot.index == index), None)
+
+    def is_user(self, code: CodeType) -> bool:
+        return (self._kinds.get(id(code)) or self._classify(code)) in (USER, TOP)
+
+    def at(self, filename: str, line: int) -> int:
+        """A site for a line that is not running."""
+        return self.add(Site(self._location(filename, line)))
+
+    def add(self, site: Site) -> int:
+        self._recording.sites.append(site)
+        return len(self._recording.sites) - 1
+
+    def line_of(self, label: str, number: int) -> Location:
+        lines = self._recording.sources.get(label, [])
+        return Location(
+            label, number, lines[number - 1].strip() if 0 < number <= len(lines) else ""
+        )
+
+    def scope_of(self, frame: FrameType) -> str:
+        is_top = frame is self.opener or not frame.f_code.co_flags & inspect.CO_NEWLOCALS
+        return "" if is_top else frame.f_code.co_name
+
+    def document(self, filename: str) -> Document:
+        if filename not in self._files:
+            known = self._documents(filename) or Document(_shorten(filename))
+            linecache.checkcache(filename)
+            compiled = known.compiled or linecache.getlines(filename)
+            self._files[filename] = known._replace(lines=known.lines or compiled, compiled=compiled)
+        return self._files[filename]
+
+    def forget_unnamed_files(self) -> None:
+        """Names such as "<timed exec>" mean other code in the next cell."""
+        self._files = {name: file for name, file in self._files.items() if name[0] != "<"}
+        self._source = _source_class(self.document)
+
+    def _location(self, filename: str, line: int) -> Location:
+        document = self.document(filename)
+        if document.label not in self._recording.sources:
+            self._recording.sources[document.label] = [s.rstrip() for s in document.lines or []]
+        return self.line_of(document.label, line + document.offset)
+
+    def _classify(self, code: CodeType) -> Kind:
+        self._codes.append(code)
+        kind = self._kinds[id(code)] = self._kind_of(code)
+        return kind
+
+    def _kind_of(self, code: CodeType) -> Kind:
+        filename = code.co_filename
+        if code is self._module_call:
+            return MODULE_CALL
+        if filename.startswith(_OURS) or code.co_name == "__torch_function__":
+            return PLUMBING
+        if filename.startswith(_TORCH):
+            inside = filename[len(_TORCH) :].replace(os.sep, "/")
+            for prefix, gap in _QUIET.items():
+                if inside.startswith(prefix):
+                    if gap and gap not in self._recording.gaps:
+                        self._recording.gaps.append(gap)
+                    return QUIET
+            is_operator = inside == "_tensor.py" and code.co_name != "__deepcopy__"
+            return PLUMBING if is_operator or code.co_name in _PLUMBING else LIBRARY
+        opened_here = self.opener is not None and filename == self.opener.f_code.co_filename
+        if not opened_here and self._documents(filename) is None:
+            installed = "site-packages" in filename or "dist-packages" in filename
+            if installed or filename.startswith((_STANDARD_LIBRARY, "<")):
+                return LIBRARY
+        return USER if code.co_flags & inspect.CO_NEWLOCALS or not _is_module(code) else TOP
+
+    def _new_spot(self, frames: list[FrameType], via: CodeType | None) -> Spot:
+        lines = tuple(self._line(frame) for frame in frames)
+        first = lines[0]
+        callers = tuple(dict.fromkeys(x.location for x in lines if x.location != first.location))
+        name = "" if via is None or _is_operator(via) else via.co_name
+        index = self.add(Site(first.location, callers, first.scope, first.expression, name))
+        exact = not name and all(len(path) == 1 for path in first.direct) and first.direct
+        levels = range(1 if exact else 0, len(lines))
+        return Spot(index, lines, name, tuple(n for n in levels if lines[n].targets))
+
+    def _line(self, frame: FrameType) -> syntax.Line:
+        key = (id(frame.f_code), frame.f_lasti)
+        if key not in self._lines:
+            running = self._source.executing(frame)
+            statements = sorted(running.statements or (), key=lambda s: s.col_offset)
+            node: Any = running.node
+            enclosing = (n for n in [node, *syntax.ancestors(node)] if isinstance(n, ast.stmt))
+            statement = next(enclosing, statements[0] if statements else None)
+            location = self._location(frame.f_code.co_filename, frame.f_lineno)
+            self._lines[key] = syntax.read_line(location, self.scope_of(frame), node, statement)
+            self._lines[key].compiled_line = frame.f_lineno
+        return self._lines[key]
+
+
+def _is_module(code: CodeType) -> bool:
+    return code.co_name.startswith(("<module>", "<cell line"))
+
+
+def _is_operator(code: CodeType) -> bool:
+    """Whether the function is itself the op, as those of torch.nn.functional are."""
+    return code.co_filename.startswith(_TORCH) and code.co_filename.endswith(
+        ("nn" + os.sep + "functional.py", "torch" + os.sep + "functional.py", "_jit_internal.py")
+    )
+
+
+def _shorten(filename: str) -> str:
+    here = os.getcwd() + os.sep
+    return filename.removeprefix(here)
+
+
+def _source_class(document: Callable[[str], Document]) -> type[executing.Source]:
+    """`executing` caches on the class for ever, so each trace gets a class of its own."""
+    parsed: dict[str, executing.Source] = {}
+
+    class Source(executing.Source):
+        @classmethod
+        def for_filename(cls, filename: Any, *args: Any, **kwargs: Any) -> executing.Source:
+            if filename not in parsed:
+                parsed[filename] = cls(filename, document(filename).compiled or [])
+            return parsed[filename]
+
+    return Source
+
+
+def frame_of(namespace: dict[str, Any]) -> FrameType:
+    """A finished module-level frame with these variables."""
+    code = compile("__import__('sys')._getframe()", "<namespace>", "eval")
+    return eval(code, namespace)  # type: ignore[no-any-return]
+
+
+def read_locals(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables, leaving no reference to them behind."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return frame.f_locals
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Before 3.13, reading f_locals fills a dict that the frame keeps, which would keep tensors
+    # alive. It can be emptied unless the function or a debugger uses that dict too.
+    if sys.gettrace() is not None or not _USE_LOCALS.isdisjoint(code.co_names):
+        return {}
+    snapshot = frame.f_locals
+    variables = snapshot.copy()
+    snapshot.clear()
+    return variables
+
+
+_USE_LOCALS = frozenset(["locals", "vars", "exec", "eval"])

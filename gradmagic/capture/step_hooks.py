@@ -1,0 +1,103 @@
+"""Extra hooks for the few backward steps that need a closer look."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from ..records import NOWHERE, BadBackward, Pass, Value
+from . import measure, private
+from .context import Context
+from .ops import SINGULAR_NODES
+from .private import Node
+from .tensors import Origin
+from .writes import Saved
+
+Grads = tuple[Tensor | None, ...]
+
+
+@functools.lru_cache(4096)
+def _is_singular(name: str) -> bool:
+    return name.startswith(SINGULAR_NODES) and not name.startswith("LogSoftmax")
+
+
+class StepHooks:
+    def __init__(self, context: Context, record: Pass, handles: list[Any]) -> None:
+        self._context, self._record, self._handles = context, record, handles
+
+    def hook(self, node: Node, origin: Origin | None, watched: dict[int, list[Saved]]) -> bool:
+        """True if the step runs Python code."""
+        if watched and (saves := watched.get(private.sequence_number(node))):
+            self._handles.append(node.register_prehook(functools.partial(self._check, node, saves)))
+        if isinstance(node, private.CustomNode):
+            function = private.function_of(node)
+            self._record.used |= function.__name__ == "BackwardHookFunction"
+            code = backward_code(function)
+            if origin is not None and code is not None and self._context.sites.is_user(code):
+                self._watch_custom(node, function, origin.outputs[-1][1])
+            return True
+        if origin is not None and _is_singular(type(node).__name__):
+            hook = functools.partial(self._find_birth, node, origin.outputs[-1][1])
+            self._handles.append(node.register_hook(hook))
+        return False
+
+    def _check(self, node: Node, saves: list[Saved], grads: tuple[Tensor, ...]) -> None:
+        with self._context.unseen():
+            self._context.writes.node_runs(node, saves, grads, self._record.id)
+
+    def _find_birth(self, node: Node, value: Value, results: Grads, given: Grads) -> None:
+        incoming = self._record.grads.get(value.id)
+        if incoming is None or incoming - incoming != 0:
+            return
+        with self._context.unseen():
+            for result in results:
+                data = None if result is None else measure.readable(result)
+                if data is None or not measure.is_immediate(data):
+                    continue
+                counts = measure.count_nonfinite(data)
+                if isinstance(counts, tuple) and counts != (0, 0):
+                    saved = [(_SLOTS.get(slot, slot), t) for slot, t in private.saved_tensors(node)]
+                    inputs = measure.offending_inputs(data, saved)
+                    kind = "NaN" if counts[0] else "inf"
+                    text = f"{sum(counts)} of {data.numel()} gradient values become {kind}"
+                    self._record.births[value.id] = f"{text}, at {inputs}" if inputs else text
+                    return
+
+    def _watch_custom(self, node: Node, function: type, value: Value) -> None:
+        versions: list[int] = []
+
+        def before(given: Grads) -> None:
+            with self._context.unseen():
+                versions[:] = [-1 if grad is None else private.version(grad) for grad in given]
+
+        def after(results: Grads, given: Grads) -> None:
+            with self._context.unseen():
+                if versions != [-1 if grad is None else private.version(grad) for grad in given]:
+                    report(self._context, function, value.site, "overwrites", "")
+
+        self._handles += node.register_prehook(before), node.register_hook(after)
+
+
+_SLOTS = {"self": "input", "other": "second input"}
+
+
+def backward_code(function: type) -> Any:
+    return getattr(inspect.unwrap(getattr(function, "backward", None)), "__code__", None)  # type: ignore[arg-type]
+
+
+def report(context: Context, function: type, site: int, fault: Any, evidence: str) -> None:
+    known = context.recording.bad_backwards
+    if not any(each.function == function.__name__ and each.fault == fault for each in known):
+        code, at = backward_code(function), NOWHERE
+        if code is not None and context.sites.is_user(code):
+            last_line = max(line or 0 for *_, line in code.co_lines())
+            at = context.sites.at(code.co_filename, last_line)
+        tensors = context.tensors
+        known.append(
+            BadBackward(
+                tensors.next_id(), site, tensors.step, function.__name__, fault, evidence, at
+            )
+        )

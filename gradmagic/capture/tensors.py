@@ -1,0 +1,337 @@
+"""Which record a live tensor stands for. Tensors, storages and nodes are never held."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..records import (
+    ALIAS_WRITE,
+    EARLIER_GRAPH,
+    EXISTING,
+    FROM_GRADIENT,
+    FROM_GRAPH,
+    NOWHERE,
+    OPAQUE,
+    Leaf,
+    Recording,
+    Value,
+)
+from . import private
+from .private import Node
+
+_DTYPES = {v: str(v).removeprefix("torch.") for v in vars(torch).values() if type(v) is torch.dtype}
+
+
+class Ref(weakref.ref):  # type: ignore[type-arg]
+    """gradmagic's weak references, told apart so that `swap_tensors` can overlook them."""
+
+    __slots__ = ()
+    # A plain weak reference compares the tensors.
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
+class Life:
+    """Stands for an op's autograd nodes, and is alive for as long as they are.
+
+    Nodes cannot be weakly referenced. Each tensor's entry holds its Life and each Life holds
+    those of its inputs, so reference counting mirrors autograd's own.
+    """
+
+    __slots__ = ("__weakref__", "entered", "freed", "parents", "saved_bytes", "value")
+
+    def __init__(self, parents: list[Life], value: Value) -> None:
+        self.parents = parents
+        self.value = value
+        self.entered = self.freed = False
+        self.saved_bytes = 0
+
+
+class Memory(Ref):
+    """A storage: who saved it and what was last written to it."""
+
+    __slots__ = (
+        "foreign", "foreign_site", "grad_of", "id", "key", "leaf", "saves", "spoiled", "weights",
+        "written",
+    )  # fmt: skip
+    key: int
+    id: int
+    saves: list[Any]
+    spoiled: list[Any]
+    written: Value | None
+    foreign: bool  # numpy may write to it unseen
+    foreign_site: int
+    weights: bool
+    leaf: int  # the leaf that lives in it
+    grad_of: int  # the leaf whose .grad it is
+
+
+class Entry(Ref):
+    """A live tensor."""
+
+    __slots__ = ("flag", "key", "life", "memory", "seen", "value")
+    key: int
+    value: Value
+    memory: Memory | None
+    life: Life | None
+    seen: Value | None  # the latest write to the memory that `value` takes into account
+    flag: bool  # requires_grad when `value` was recorded
+
+
+class Origin:
+    """The values that an autograd node made, by output number."""
+
+    __slots__ = ("kind", "life", "outputs")
+
+    def __init__(self, kind: type, life: Life) -> None:
+        self.kind = kind
+        self.life = weakref.ref(life)
+        self.outputs: list[tuple[int, Value]] = []
+
+
+class Tensors:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.next_id = itertools.count(1).__next__
+        self.step = 0
+        self.entries: dict[int, Entry] = {}
+        self.origins: dict[int, Origin] = {}  # by sequence number
+        self.leaf_tensors: dict[int, Entry] = {}
+        self.unnamed_parameters = False
+        self.first_node = private.next_sequence_number()
+        self.regions: list[tuple[int, int, int, str]] = []  # nodes from, to, site, what ran
+        self.on_untraced_graph: Callable[[Value, Life, list[Node], str], None] | None = None
+        self._memories: dict[int, Memory] = {}
+        self._forget_tensor = _remover(self.entries)
+        self._forget_memory = _remover(self._memories)
+
+    def release(self) -> None:
+        for table in (self.entries, self.origins, self.leaf_tensors, self._memories):
+            table.clear()
+        self.on_untraced_graph = None
+
+    def memory_of(self, tensor: Tensor) -> Memory | None:
+        try:
+            storage = tensor.untyped_storage()
+        except (RuntimeError, ValueError):  # sparse, wrapped or not yet materialised
+            return None
+        memory = self._memories.get(id(storage))
+        if memory is None:
+            memory = self._memories[id(storage)] = Memory(storage, self._forget_memory)
+            memory.key, memory.id = id(storage), self.next_id()
+            memory.saves, memory.spoiled, memory.written = [], [], None
+            memory.foreign = memory.weights = False
+            memory.foreign_site, memory.leaf, memory.grad_of = NOWHERE, 0, 0
+        return memory
+
+    def entry(self, tensor: Tensor, site: int, look_at_graph: bool = True) -> Entry:
+        """The tensor's entry, brought up to date with what happened to it unseen.
+
+        Asking a view for its grad_fn rebuilds that node, which would change the order of
+        backward. So `look_at_graph` is False unless the user's own call has done or will do so.
+        """
+        entry = self.entries.get(id(tensor))
+        if entry is None or entry.flag != tensor.requires_grad:
+            return self._adopt(tensor, site, entry)
+        memory = entry.memory
+        if memory is not None and memory.written is not entry.seen and memory.written is not None:
+            is_view = tensor.requires_grad and private.base_of(tensor) is not tensor
+            if look_at_graph or not is_view:
+                self._catch_up(tensor, entry, memory.written)
+        if entry.value.id not in self.recording.values:  # its step was dropped
+            self.recording.values[entry.value.id] = entry.value
+        return entry
+
+    def new_value(
+        self, tensor: Tensor, op: str, site: int, module: str, inputs: tuple[int, ...]
+    ) -> Value:
+        try:
+            shape = tuple(tensor.shape)
+            if type(tensor) is not Tensor or tensor.is_nested:
+                shape = tuple(size if type(size) is int else -1 for size in shape)
+        except RuntimeError:  # nested, or not yet materialised
+            shape = ()
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        value = Value(
+            self.next_id(), op, site, module, self.step, inputs, shape, _DTYPES[tensor.dtype],
+            device, False,
+        )  # fmt: skip
+        self.recording.values[value.id] = value
+        return value
+
+    def bind(self, tensor: Tensor, value: Value, life: Life | None = None) -> Entry:
+        """From now on the tensor stands for this value."""
+        entry = self.entries.get(id(tensor))
+        if entry is None:
+            entry = self.entries[id(tensor)] = Entry(tensor, self._forget_tensor)
+            entry.key = id(tensor)
+        else:
+            value.names = entry.value.names
+        entry.value, entry.life, entry.flag = value, life, tensor.requires_grad
+        memory = entry.memory = self.memory_of(tensor)
+        entry.seen = None
+        if memory is not None:
+            value.memory, entry.seen = memory.id, memory.written
+        return entry
+
+    def attach(self, tensor: Tensor, node: Node, value: Value, life: Life) -> None:
+        """Note that the gradient which `node` receives for the tensor is the value's."""
+        value.requires_grad = True
+        value.ancestry |= FROM_GRAPH
+        number = private.sequence_number(node)
+        origin = self.origins.get(number)
+        if origin is None or origin.kind is not type(node):
+            origin = self.origins[number] = Origin(type(node), life)
+        origin.outputs.append((tensor.output_nr, value))
+
+    def origin_of(self, node: Node) -> Origin | None:
+        # Each thread numbers its own nodes, so the number alone could be another node's.
+        origin = self.origins.get(private.sequence_number(node))
+        return origin if origin is not None and origin.kind is type(node) else None
+
+    def add_region(self, first_node: int, end: int, site: int, what: str) -> None:
+        """Say which line made these nodes, should a tensor with one of them turn up."""
+        self.regions.append((first_node, end, site, what))
+        del self.regions[:-64]
+
+    def make_leaf(self, tensor: Tensor, entry: Entry, site: int, known: int = 0) -> Leaf:
+        value = entry.value
+        leaf = self.recording.leaves.get(known)
+        if leaf is None:
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            leaf = Leaf(value.id, value.id, site, is_parameter, tensor.requires_grad, value.names)
+            self.recording.leaves[leaf.id] = leaf
+            self.leaf_tensors[leaf.id] = entry
+            self.unnamed_parameters |= is_parameter
+        leaf.value, leaf.requires_grad = value.id, tensor.requires_grad
+        value.leaf, value.requires_grad = leaf.id, tensor.requires_grad
+        if tensor.requires_grad:
+            value.ancestry |= FROM_GRAPH
+        if entry.memory is not None:
+            entry.memory.leaf = leaf.id
+            entry.memory.weights |= leaf.parameter
+        return leaf
+
+    def leaf_of(self, tensor: Tensor, site: int) -> Leaf:
+        entry = self.entry(tensor, site)
+        return self.recording.leaves.get(entry.value.leaf) or self.make_leaf(tensor, entry, NOWHERE)
+
+    def tensor_of(self, leaf: int) -> Tensor | None:
+        entry = self.leaf_tensors.get(leaf)
+        return entry() if entry is not None and entry.value.leaf == leaf else None
+
+    def brings_results(self, written: Value) -> bool:
+        """Whether a write stores something computed from other tensors that have a graph."""
+        sources = (self.recording.values.get(each) for each in written.inputs)
+        return not written.ancestry & FROM_GRADIENT and any(
+            each and each.ancestry and each.memory != written.memory for each in sources
+        )
+
+    def _adopt(self, tensor: Tensor, site: int, outdated: Entry | None) -> Entry:
+        """Record a tensor whose making was not seen."""
+        node = grad_fn(tensor)
+        memory = self.memory_of(tensor)
+        if outdated is not None and memory is not None and memory.written is not outdated.seen:
+            self._catch_up(tensor, outdated, memory.written or outdated.value)
+            return outdated
+        if node is not None:
+            return self._adopt_graph(tensor, node, site)
+        known = outdated.value.leaf if outdated else 0
+        entry = self.bind(tensor, self.new_value(tensor, EXISTING, site, "", ()))
+        if tensor.requires_grad or known or isinstance(tensor, torch.nn.Parameter):
+            self.make_leaf(tensor, entry, NOWHERE, known)
+        elif memory is not None and not memory.foreign and not tensor.untyped_storage().resizable():
+            memory.foreign, memory.foreign_site = True, site
+        return entry
+
+    def _adopt_graph(self, tensor: Tensor, node: Node, site: int) -> Entry:
+        """One value stands for all the nodes between the tensor and what is known."""
+        inputs: dict[int, Life | None] = {}
+        inside, stack, seen = [], [(node, tensor.output_nr)], set()
+        while stack:
+            each, output = stack.pop()
+            if type(each) is private.AccumulateGrad:
+                inputs[self.entry(each.variable, site).value.id] = None
+            elif (origin := self.origin_of(each)) and (made := _output(origin, output)):
+                self.recording.values.setdefault(made.id, made)
+                inputs[made.id] = origin.life()
+            elif each not in seen:
+                seen.add(each)
+                inside.append(each)
+                stack.extend(edge for edge in each.next_functions if edge[0] is not None)
+        number = private.sequence_number(node)
+        op, what = (EARLIER_GRAPH if number < self.first_node else OPAQUE), ""
+        for start, end, region_site, region in reversed(self.regions):
+            if start <= number < end:
+                op, site, what = OPAQUE, region_site, region
+                break
+        value = self.new_value(tensor, op if inside else "alias", site, "", tuple(inputs))
+        life = Life([parent for parent in inputs.values() if parent], value)
+        self.attach(tensor, node, value, life)
+        entry = self.bind(tensor, value, life)
+        if inside and self.on_untraced_graph is not None:
+            self.on_untraced_graph(value, life, inside, what)
+        return entry
+
+    def _catch_up(self, tensor: Tensor, entry: Entry, written: Value) -> None:
+        """Give the tensor a new value, because its memory was written through another tensor."""
+        old, node = entry.value, grad_fn(tensor)
+        if old.leaf and node is None and not self.brings_results(written):
+            entry.seen = written  # an update or an initialisation: still the same parameter
+            return
+        for each in (old, written):
+            self.recording.values.setdefault(each.id, each)
+        value = self.new_value(
+            tensor, ALIAS_WRITE, written.site, written.module, (old.id, written.id)
+        )
+        value.ancestry = old.ancestry | written.ancestry
+        value.nans, value.infs = max(old.nans, written.nans), max(old.infs, written.infs)
+        life, tracked = entry.life, False
+        if node is not None:
+            origin = self.origin_of(node)
+            tracked = origin is None or all(made.id != old.id for _, made in origin.outputs)
+            base = self.entries.get(id(private.base_of(tensor)))
+            life = Life([each for each in (entry.life, base and base.life) if each], value)
+            self.attach(tensor, node, value, life)
+        if written.requires_grad and not (tracked and node is not None):
+            value.blocked, value.cut = (written.id,), "write through a detached alias"
+        self.bind(tensor, value, life)
+        if old.leaf and node is None:
+            self.make_leaf(tensor, entry, NOWHERE, old.leaf)
+
+
+def _remover(table: dict[int, Any]) -> Callable[[Any], None]:
+    def remove(dead: Any) -> None:
+        if table.get(dead.key) is dead:
+            del table[dead.key]
+
+    return remove
+
+
+def _output(origin: Origin, number: int) -> Value | None:
+    return next((value for each, value in reversed(origin.outputs) if each == number), None)
+
+
+def grad_fn(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that may not be used any more; the user's call reports that
+        return None
+
+
+def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        # A long list that starts with a number is data, and too slow to search.
+        elif isinstance(item, (list, tuple)) and (len(item) < 64 or type(item[0]) not in _NUMBERS):
+            tensors_in(item, found)
+    return found
+
+
+_NUMBERS = (int, float, bool)

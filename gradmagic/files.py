@@ -1,0 +1,179 @@
+"""Traces as files. docs/file-format.md describes the `.gradtrace` format."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .graph.export import annotated_graph
+from .records import NOWHERE, Finding, Recording
+from .report import Report
+
+FORMAT = "gradmagic trace"
+VERSION = 1
+SUFFIXES = (".gradtrace", ".html", ".json")
+_HEADER, _RECORDS, _GRADIENTS = "header.json", "records.json", "gradients.safetensors"
+_SIZE_LIMITS = {_HEADER: 2**16, _RECORDS: 2**30, _GRADIENTS: 2**34}
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Records(msgspec.Struct):
+    recording: Recording
+    findings: list[Finding]
+    budget: float
+    complex: list[int] = []  # gradients stored with a last dimension of real and imaginary part
+
+
+def check_suffix(path: str | os.PathLike[str]) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise ValueError(
+            f"Cannot tell what to write from the name {os.fspath(path)!r}. End it in .gradtrace "
+            "(for gradmagic.load), .html (for people) or .json (for other programs)."
+        )
+    return suffix
+
+
+def save(
+    path: str | os.PathLike[str], report: Report, gradients: dict[int, Tensor], budget: float
+) -> None:
+    suffix = check_suffix(path)
+    if suffix == ".gradtrace":
+        _write_atomically(path, lambda file: _write_archive(file, report, gradients, budget))
+    else:
+        content = as_html(report) if suffix == ".html" else json.dumps(as_dict(report), indent=1)
+        _write_atomically(path, lambda file: file.write(content.encode(errors="replace")))
+
+
+def as_html(report: Report) -> str:
+    from .views.page import render  # the page brings in the layout code
+
+    return render(report)
+
+
+def as_dict(report: Report) -> dict[str, Any]:
+    graph = annotated_graph(report.flow)
+    data = {
+        "format": FORMAT,
+        "version": VERSION,
+        "summary": report.headline,
+        "findings": report.findings,
+        "leaves": report.leaves,
+        "nonleaves": report.nonleaves,
+        "detach_points": report.detach_points,
+        "inplace_ops": report.inplace_ops,
+        "gaps": report.gaps,
+        "graph": {
+            "nodes": [{"id": node, **more} for node, more in graph.nodes(data=True)],
+            "edges": [{"source": a, "target": b, **more} for a, b, more in graph.edges(data=True)],
+        },
+    }
+    return _strict_json(data)  # type: ignore[no-any-return]
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Recording, list[Finding], dict[int, Tensor], float]:
+    name = os.fspath(path)
+    with open(Path(path).expanduser(), "rb") as file:
+        start = file.read(4)
+        if start != b"PK\x03\x04":
+            what = "is empty" if not start else "is not a .gradtrace file"
+            raise ValueError(f"{name} {what}. Only files saved with that ending can be loaded.")
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return _read_archive(archive, name)
+        except (zipfile.BadZipFile, EOFError, zlib.error, NotImplementedError) as error:
+            raise ValueError(f"{name} is truncated or damaged ({error}).") from None
+        except (msgspec.MsgspecError, safetensors.SafetensorError, RecursionError) as error:
+            raise ValueError(f"{name} is damaged ({error}).") from None
+
+
+def _write_archive(
+    file: IO[bytes], report: Report, gradients: dict[int, Tensor], budget: float
+) -> None:
+    dense = {key: gradient.to_dense().cpu() for key, gradient in gradients.items()}
+    complex_keys = [key for key, gradient in dense.items() if gradient.is_complex()]
+    tensors = {
+        str(key): (torch.view_as_real(each) if each.is_complex() else each).contiguous()
+        for key, each in dense.items()
+    }
+    records = _Records(report.recording, report.findings, budget, complex_keys)
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(_HEADER, msgspec.json.encode(_Header(FORMAT, VERSION)))
+        archive.writestr(_RECORDS, json.dumps(_strict_json(records), separators=(",", ":")))
+        archive.writestr(_GRADIENTS, safetensors.torch.save(tensors), zipfile.ZIP_STORED)
+
+
+def _read_archive(
+    archive: zipfile.ZipFile, name: str
+) -> tuple[Recording, list[Finding], dict[int, Tensor], float]:
+    def read(member: str) -> bytes:
+        if member not in archive.namelist():
+            raise ValueError(f"{name} is not a .gradtrace file: it has no {member}.")
+        size, limit = archive.getinfo(member).file_size, _SIZE_LIMITS[member]
+        if size > limit:
+            raise ValueError(f"{name} is too large: {member} has {size:,} bytes, over {limit:,}.")
+        return archive.read(member)
+
+    header = msgspec.json.decode(read(_HEADER), type=_Header)
+    if header.format != FORMAT:
+        raise ValueError(f"{name} is not a .gradtrace file: its format is {header.format!r}.")
+    if header.version > VERSION:
+        raise ValueError(
+            f"{name} has format version {header.version}, from a newer gradmagic. This one reads "
+            f"up to version {VERSION}; upgrade it."
+        )
+    records = msgspec.json.decode(read(_RECORDS), type=_Records, strict=False)
+    recording = records.recording
+    sites = range(NOWHERE, len(recording.sites))
+    for value in recording.values.values():
+        if value.site not in sites or any(source >= value.id for source in value.inputs):
+            raise ValueError(f"{name} is damaged (value {value.id} refers to nothing before it).")
+    tensors = safetensors.torch.load(read(_GRADIENTS))
+    gradients = {int(key): tensor for key, tensor in tensors.items() if key.isdigit()}
+    for key in set(records.complex) & gradients.keys():
+        gradients[key] = torch.view_as_complex(gradients[key])
+    return recording, records.findings, gradients, records.budget
+
+
+def _strict_json(data: Any) -> Any:
+    """JSON has no NaN or inf, so they become the strings "nan", "inf" and "-inf"."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, float):
+            return item if math.isfinite(item) else str(item)
+        if isinstance(item, dict):
+            return {key: convert(each) for key, each in item.items()}
+        return [convert(each) for each in item] if isinstance(item, list | tuple) else item
+
+    return convert(msgspec.to_builtins(data, str_keys=True))
+
+
+def _write_atomically(path: str | os.PathLike[str], write: Callable[[IO[bytes]], object]) -> None:
+    target = Path(path).expanduser()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {target}: there is no folder {target.parent}.")
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with open(temporary, "wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,104 @@
+"""What the extension shows: reports, and the live line of a long run."""
+
+from __future__ import annotations
+
+import html
+import os
+import sys
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from IPython.display import display
+
+from ..capture.context import fault_sentence
+from ..graph.flow import count, number
+from ..options import DEFAULT_BUDGET_MIB
+from ..result import Trace
+from ..session import Session
+from ..views import text
+
+if TYPE_CHECKING:
+    from ..views.widget import Inspector
+
+LIVE_REPORTS = 3
+_QUIET_SECONDS = 2.0
+_UPDATE_SECONDS = 0.5
+
+
+class Screen:
+    """Only the last few widgets stay live. Older ones fall back to their static copies."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.live: deque[tuple[Trace, Inspector]] = deque()
+
+    @property
+    def is_rich(self) -> bool:
+        return getattr(self._shell, "kernel", None) is not None
+
+    def show(self, trace: Trace, as_text: bool) -> None:
+        report = trace._report
+        if self.is_rich and not as_text and not report.is_empty:
+            try:
+                from ..views.widget import show  # ipywidgets takes a while to import
+
+                self.live.append((trace, show(report)))
+                self._retire()
+                return
+            except Exception as error:
+                report.recording.gaps.append(fault_sentence(error))
+        self.print(text.render(report, self.colour))
+
+    @property
+    def colour(self) -> bool:
+        return not self.is_rich and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+
+    def print(self, words: str) -> None:
+        print(words, flush=True)
+
+    def close(self) -> None:
+        while self.live:
+            self.live.pop()[1].close()
+
+    def _retire(self) -> None:
+        def size() -> int:
+            return sum(trace._size() for trace in {id(t): t for t, _ in self.live}.values())
+
+        while len(self.live) > LIVE_REPORTS or (
+            len(self.live) > 1 and size() > DEFAULT_BUDGET_MIB << 20
+        ):
+            self.live.popleft()[1].close()
+
+
+class LiveLine:
+    """An output of its own that is updated in place, so it never meets tqdm's carriage returns."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._due = time.monotonic() + _QUIET_SECONDS
+        self._handle: Any = None
+
+    def __call__(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _UPDATE_SECONDS
+        recording = self._session.recording
+        alarms = [each for each in self._session.findings_so_far() if each.severity != "note"]
+        steps = sum(optimizer.steps for optimizer in recording.optimizers.values())
+        parts = [count(steps, "step") if steps else count(recording.pass_count, "pass", "passes")]
+        if recording.series:
+            parts.append(f"gradient norm {number(recording.series[-1].norm)}")
+        first = f": {alarms[0].rule} at {alarms[0].location}" if alarms else ""
+        line = f"gradtrace: {' · '.join(parts)} · {count(len(alarms), 'finding')} so far{first}"
+        self._put({"text/plain": line, "text/html": f"<small>{html.escape(line)}</small>"})
+
+    def clear(self) -> None:
+        if self._handle is not None:
+            self._put({"text/plain": "", "text/html": ""})
+
+    def _put(self, bundle: dict[str, str]) -> None:
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)

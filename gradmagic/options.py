@@ -1,0 +1,85 @@
+"""The options that the magic, `gradmagic.trace` and the command share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from . import rules
+from .records import SEVERITIES, Severity
+
+DEFAULT_BUDGET_MIB = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    ignore: frozenset[str] = frozenset()
+    fail_on: Severity | None = None
+    stop_on_nan: bool = False
+    keep: frozenset[str] = frozenset()
+    verify: bool = False
+    budget: float = DEFAULT_BUDGET_MIB
+
+
+def make_options(
+    ignore: str | Iterable[str] | None,
+    fail_on: str | None,
+    stop_on_nan: bool,
+    keep: str | Iterable[str] | None,
+    verify: bool,
+    budget: float,
+) -> Options:
+    """Raises ValueError with a message for the user."""
+    level = next((each for each in SEVERITIES if each == str(fail_on).strip().lower()), None)
+    if fail_on is not None and level is None:
+        raise ValueError(f"{fail_on!r} is no severity. Choose from: {', '.join(SEVERITIES)}.")
+    if not isinstance(budget, int | float) or not 0 <= budget < float("inf"):
+        raise ValueError(f"The budget is a number of MiB, 0 or more, not {budget!r}.")
+    ignored = frozenset(rules.named(name).name for name in _names(ignore))
+    return Options(ignored, level, stop_on_nan, frozenset(_names(keep)), verify, budget)
+
+
+def _names(given: str | Iterable[str] | None) -> list[str]:
+    listed = [given] if isinstance(given, str) else list(given or ())
+    for each in listed:
+        if not isinstance(each, str):
+            raise ValueError(f"Give names as strings, not as a {type(each).__name__}.")
+    return [name.strip() for each in listed for name in each.split(",") if name.strip()]
+
+
+class Parser(argparse.ArgumentParser):
+    """Has the shared options, and raises ValueError where argparse would exit."""
+
+    def __init__(self, prog: str, description: str = "", add_help: bool = False) -> None:
+        super().__init__(prog, description=description, add_help=add_help, allow_abbrev=False)
+        add = self.add_argument
+        add("-q", "--quiet", action="store_true", help="show nothing")
+        add("--text", action="store_true", help="show the report as text")
+        add("--ignore", action="append", metavar="RULE[,RULE]", help="drop these rules")
+        add(
+            "--fail-on",
+            metavar="LEVEL",
+            help="fail on a finding this severe: error, warning or note",
+        )
+        add(
+            "--stop-on-nan",
+            action="store_true",
+            help="stop before a NaN or inf gradient is applied",
+        )
+        add("--keep", action="append", metavar="NAME[,NAME]", help="keep these gradients in full")
+        add("--verify", action="store_true", help="rerun custom Functions to check their backward")
+        add(
+            "--budget", type=float, default=DEFAULT_BUDGET_MIB, metavar="MIB",
+            help=f"memory for kept gradients (default {DEFAULT_BUDGET_MIB})",
+        )  # fmt: skip
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def options_from(given: argparse.Namespace) -> Options:
+    return make_options(
+        given.ignore, given.fail_on, given.stop_on_nan, given.keep, given.verify, given.budget
+    )

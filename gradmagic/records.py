@@ -1,0 +1,358 @@
+"""Plain data about a traced run. Capture writes it; everything else only reads it.
+
+Values, leaves and events take their ids from one counter, so ids also give the order in time.
+An id of 0 means "none". Sites are indexes into `Recording.sites`, with NOWHERE for "not seen".
+These structs are also the saved format: add fields with defaults, and never rename or remove one.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+NOWHERE = -1
+UNMEASURED = -1.0  # the norm of a gradient whose numbers cannot be read, as on the meta device
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+# Bits of `Value.ancestry`.
+FROM_GRAPH = 1
+FROM_GRADIENT = 2
+
+# Values of `Value.op` for tensors whose making was not seen.
+EXISTING = "existing tensor"
+EARLIER_GRAPH = "untraced graph"
+OPAQUE = "opaque region"
+ALIAS_WRITE = "write through an alias"
+GRADIENT = ".grad"
+
+# Values of `Value.cut` that rules tell apart. The others are spelled as the user's call is.
+NO_GRAD = "no_grad"
+INFERENCE_MODE = "inference_mode"
+NOT_DIFFERENTIABLE = "non-differentiable op"
+NO_CREATE_GRAPH = "gradient without create_graph"
+
+# `Value.evidence` where the user's own argument was NaN or inf, as in a mask.
+GIVEN = "given as a constant"
+
+
+class Location(Struct, frozen=True):
+    """A line of the user's code. `line` is the number that the editor shows."""
+
+    file: str
+    line: int
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Site(Struct, frozen=True):
+    """A point in the user's code, with the user's calls that led to it, innermost first."""
+
+    location: Location
+    callers: tuple[Location, ...] = ()
+    scope: str = ""  # the function; empty at the level where the trace was opened
+    expression: str = ""
+    via: str = ""  # the library function that the line called, if the op ran inside one
+
+
+class Name(Struct, frozen=True):
+    """What the user calls a tensor, and where."""
+
+    text: str
+    scope: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        """Unambiguous: `model.block:h` is the local `h` in that module's forward."""
+        owner = self.module or self.scope
+        return f"{owner}:{self.text}" if owner else self.text
+
+    def matches(self, asked: str) -> bool:
+        """`model.layers.0.weight` and `layers[0].weight` both match `model.layers[0].weight`."""
+        asked = _dotted(asked)
+        spellings = (self.text, str(self), f"{self.scope}:{self.text}")
+        return any(f".{_dotted(each)}".endswith(f".{asked}") for each in spellings)
+
+
+def _dotted(name: str) -> str:
+    return re.sub(r"\[(\d+)\]", r".\1", name.strip())
+
+
+class Value(Struct, gc=False):
+    """One state of a tensor and the op that made it, or the numbers copied out of a tensor."""
+
+    id: int
+    op: str
+    site: int
+    module: str
+    step: int
+    inputs: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    requires_grad: bool
+    memory: int = 0  # values with the same number share storage
+    ancestry: int = 0
+    leaf: int = 0
+    names: tuple[Name, ...] = ()
+    cut: str = ""  # how this op drops the graph
+    cut_site: int = NOWHERE  # the line to blame for that, where it is not `site`
+    blocked: tuple[int, ...] = ()  # inputs that get no gradient although the value has a graph
+    inferred: tuple[int, ...] = ()  # inputs linked through Python numbers or numpy
+    first_pass: int = 0
+    nans: int = 0
+    infs: int = 0
+    evidence: str = ""  # the inputs behind a NaN or inf that was born here
+    custom: bool = False  # made by an autograd.Function
+
+
+class Leaf(Struct, gc=False):
+    """A parameter or a tensor that requires grad, summed up over the whole run."""
+
+    id: int
+    value: int  # its latest state
+    site: int  # where it was made
+    parameter: bool
+    requires_grad: bool
+    names: tuple[Name, ...] = ()
+    first_use: int = NOWHERE
+    frozen_at: int = NOWHERE
+    optimizers: tuple[int, ...] = ()
+    owned: bool = False  # registered with a module
+    unregistered: bool = False  # held by a module, but not among its parameters()
+    passes: int = 0
+    applied: int = 0  # optimizer steps that found a gradient on it
+    last_pass: int = 0
+    peak: float = 0.0  # the largest gradient norm of any pass; inf after a NaN
+    norm: float | None = None  # of the gradient that the last pass left
+    zeros: int = 0  # exact zeros in that gradient, counted for small tensors only
+    summed: int = 0  # how many passes that gradient adds up
+    inherited: bool = False  # and whether it began with one from before the trace
+    wanted: bool = False  # the user's code asked for its gradient
+    read_none_at: int = NOWHERE  # where it asked and got None
+    updated: int = 0  # when an optimizer or a hand-written update last changed it
+    update_site: int = NOWHERE
+    cleared_at: int = NOWHERE  # where its last gradient was cleared
+
+
+class Pass(Struct, gc=False):
+    """One call of `backward` or `autograd.grad`."""
+
+    id: int
+    site: int
+    step: int
+    kind: Literal["backward", "grad"]
+    roots: tuple[int, ...]
+    wrt: tuple[int, ...] = ()
+    create_graph: bool = False
+    retain_graph: bool = False
+    repeat: int = 1  # the how-manieth pass from this line
+    loop: str = ""  # the user's loop counters, as in "epoch=2, i=17"
+    loss: float | None = None
+    scaled: bool = False  # by a GradScaler, which expects overflows
+    grads: dict[int, float] = {}  # norm by non-leaf value
+    leaves: dict[int, float] = {}  # norm of this pass's own contribution, by leaf
+    births: dict[int, str] = {}  # values whose backward step made a NaN or inf, with evidence
+    failed: bool = False
+    failed_at: int = 0
+    used: bool = False
+    uses: dict[int, str] = {}  # by leaf: "read", "update" or "step"
+    cleared_at: int = NOWHERE
+    cleared_leaf: int = 0
+    # Leaves whose .grad already held a gradient, and what had happened to it: "read", "update",
+    # "step", "other step" (another optimizer stepped on its pass), "inherited" or "nothing".
+    carried: dict[int, str] = {}
+    carried_from: dict[int, int] = {}  # by leaf, the latest pass in that gradient
+
+
+class Hazard(Struct, gc=False):
+    """A write meeting one tensor that a backward step had saved."""
+
+    saver: int
+    target: int
+    loud: bool  # autograd saw the write, so the step raises
+    used_before: bool = False  # an earlier pass had already run that step
+    entered: int = 0  # the pass that ran the step afterwards
+    outcome: Literal["pending", "raised", "wrong", "harmless", "dropped"] = "pending"
+    wrong: str = ""
+    right: str = ""
+
+
+class Write(Struct, gc=False):
+    """An in-place change of a tensor's memory."""
+
+    id: int
+    site: int
+    step: int
+    op: str
+    target: int
+    kind: Literal["op", "update", "optimizer", "numpy", "swap"] = "op"
+    hazards: list[Hazard] = []
+    made_at: int = NOWHERE  # where the module that wrote was built
+
+
+class Optimizer(Struct, gc=False):
+    id: int
+    kind: str
+    site: int
+    name: str = ""
+    leaves: list[int] = []
+    steps: int = 0
+    useful_steps: int = 0
+    clears: int = 0
+
+
+class Step(Struct, gc=False):
+    """One call of an optimizer's `step`."""
+
+    id: int
+    site: int
+    step: int
+    optimizer: int
+    missing: tuple[int, ...]  # leaves with no gradient, or a cleared one
+    fresh: int  # how many leaves had a gradient that no earlier step had applied
+    last_pass: int  # the latest pass before it, whatever that reached
+    rate: float | None = None  # the largest learning rate
+
+
+class Read(Struct, gc=False):
+    """A read of `.grad` on a tensor that autograd never fills."""
+
+    id: int
+    site: int
+    step: int
+    value: int
+
+
+class Alias(Struct, gc=False):
+    """A reference to a leaf's `.grad` that the user kept, and that then changed."""
+
+    id: int
+    site: int
+    step: int
+    leaf: int
+    changed_at: int = NOWHERE
+    change: str = ""
+    before: float | None = None
+    after: float | None = None
+    used_before: bool = False
+    used_at: int = NOWHERE  # its first use after the change
+    changes_used: int = 0
+    written: bool = False  # the user wrote through it, so sharing is the point
+    held_as: str = ""  # the name that still held it at the end
+
+
+class Pile(Struct, gc=False):
+    """Graphs of many iterations that were all still alive."""
+
+    id: int
+    site: int
+    step: int
+    value: int
+    count: int
+    saved_bytes: int
+    holder: str
+    trained: bool  # backward passes ran while they piled up
+    latest: int = 0
+    consumed: bool = False  # a later pass used them
+
+
+class Failure(Struct, gc=False):
+    """An exception from torch."""
+
+    id: int
+    site: int
+    step: int
+    op: str
+    kind: str
+    message: str
+    subjects: tuple[int, ...]
+    backward: int = 0  # the pass that it ended
+    fatal: bool = False  # it ended the cell
+
+
+class BadBackward(Struct, gc=False):
+    """A custom Function whose backward was caught misbehaving."""
+
+    id: int
+    site: int
+    step: int
+    function: str
+    fault: Literal["overwrites", "disagrees"]
+    evidence: str
+    backward_site: int = NOWHERE
+
+
+class Point(Struct, gc=False):
+    """One pass in the series of a long run."""
+
+    number: int
+    site: int
+    repeat: int
+    loss: float | None
+    norm: float
+    leaves: tuple[int, ...]
+    norms: tuple[float, ...]
+
+
+class Recording(Struct):
+    """Everything that is known of a run. Long runs keep only some steps in detail."""
+
+    sites: list[Site] = []
+    sources: dict[str, list[str]] = {}
+    values: dict[int, Value] = {}
+    leaves: dict[int, Leaf] = {}
+    optimizers: dict[int, Optimizer] = {}
+    passes: list[Pass] = []
+    writes: list[Write] = []
+    steps: list[Step] = []
+    reads: list[Read] = []
+    aliases: list[Alias] = []
+    piles: list[Pile] = []
+    failures: list[Failure] = []
+    bad_backwards: list[BadBackward] = []
+    series: list[Point] = []
+    bindings: dict[str, int] = {}  # the value that each top-level name held last
+    gaps: list[str] = []
+    op_count: int = 0
+    pass_count: int = 0
+    dropped_steps: int = 0
+    dropped_cuts: dict[str, int] = {}  # repeats in dropped steps, by row key
+    dropped_writes: dict[str, int] = {}
+    opaque: bool = False  # some code ran out of sight, so an absence proves less
+    error: str = ""  # the exception that ended the run
+
+
+class Related(Struct, frozen=True):
+    """Another line in a finding's story."""
+
+    location: Location
+    label: str
+
+
+class Finding(Struct, frozen=True):
+    """One root cause, with its effects."""
+
+    rule: str
+    severity: Severity
+    message: str
+    location: Location
+    fix: str
+    label: str = ""  # what happens at `location`
+    related: tuple[Related, ...] = ()
+    evidence: tuple[str, ...] = ()
+    nodes: tuple[int, ...] = ()  # the path in `Trace.graph` that matters
+    position: int = 0  # how many of `related` come before `location` in the story
+
+
+class GradientError(RuntimeError):
+    """Raised for `fail_on` and `stop_on_nan`. `trace` is the Trace, and the message its report."""
+
+    def __init__(self, message: str, trace: object = None) -> None:
+        super().__init__(message)
+        self.trace = trace

@@ -1,0 +1,183 @@
+"""The Trace that users hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import files, rules
+from .capture import private
+from .capture.context import fault_sentence
+from .diff import Diff, compare
+from .graph import lookup
+from .graph.detach_rows import DetachRow
+from .graph.export import annotated_graph
+from .graph.flow import Flow, number
+from .graph.gradient_rows import GradRow
+from .graph.why import Explanation
+from .graph.write_rows import WriteRow
+from .options import Options
+from .records import Finding, Recording
+from .report import Numbers, Report
+from .views import text
+
+if TYPE_CHECKING:
+    from .graph.flow import Graph
+
+Gradients = Callable[[], dict[int, Tensor]]
+
+
+class Trace:
+    """What happened to the gradients of some code. It holds none of that code's tensors."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        options: Options,
+        gradients: Gradients,
+        findings: list[Finding] | None = None,
+    ) -> None:
+        self._recording, self._options, self._gradients = recording, options, gradients
+        self._given_findings = findings
+        self._cached: tuple[object, Report] | None = None
+        self._graph: tuple[Report, Graph] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """The computation as an acyclic networkx.DiGraph, forward, with the cut edges."""
+        report = self._report
+        if self._graph is None or self._graph[0] is not report:
+            self._graph = report, annotated_graph(report.flow)
+        return self._graph[1]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each root cause, the most severe first."""
+        return list(self._report.findings)
+
+    @property
+    def leaves(self) -> list[GradRow]:
+        return list(self._report.leaves)
+
+    @property
+    def nonleaves(self) -> list[GradRow]:
+        return list(self._report.nonleaves)
+
+    @property
+    def detach_points(self) -> list[DetachRow]:
+        return list(self._report.detach_points)
+
+    @property
+    def inplace_ops(self) -> list[WriteRow]:
+        return list(self._report.inplace_ops)
+
+    @property
+    def gaps(self) -> list[str]:
+        """What was not seen or not checked."""
+        return self._report.gaps
+
+    def grad(self, name: str) -> Tensor:
+        """A copy of the gradient from the latest pass that reached the tensor.
+
+        For a leaf that is `.grad` as the pass left it. Raises KeyError for an unknown or
+        ambiguous name, and LookupError if there was no gradient or it was not kept.
+        """
+        flow = self._report.flow
+        value = lookup.find(flow, name, with_gradient=True)
+        leaf, backward = flow.leaves.get(value.leaf), flow.latest_pass.get(value.id)
+        kept = self._gradients().get(value.leaf or value.id)
+        if kept is not None:
+            with private.no_function_modes():
+                present = value.device == "cpu" or torch.accelerator.is_available()
+                return kept.to(value.device if present else "cpu", copy=True)
+        norm = leaf.norm if leaf else backward.grads[value.id] if backward else None
+        if norm is None:
+            raise LookupError(f"{self._report.why(value.id).summary}.")
+        raise LookupError(
+            f"The gradient of {name} (norm {number(norm)}) was not kept, within the budget of "
+            f"{self._options.budget:g} MiB. Run again with --keep {name}, or keep=[{name!r}]."
+        )
+
+    def why(self, name: str) -> Explanation:
+        """Why this tensor's gradient is what it is."""
+        report = self._report
+        return report.why(lookup.find(report.flow, name, with_gradient=True).id)
+
+    def diff(self, earlier: Trace) -> Diff:
+        """What changed since an earlier trace."""
+        if not isinstance(earlier, Trace):
+            raise TypeError(f"diff takes an earlier Trace, not a {type(earlier).__name__}.")
+        return compare(earlier._report, self._report)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.gradtrace` for `gradmagic.load`, `.html` for people or `.json` for programs."""
+        with private.no_function_modes():
+            files.save(path, self._report, self._gradients(), self._options.budget)
+
+    def to_html(self) -> str:
+        """The inspector as one page that works offline."""
+        return files.as_html(self._report)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Findings, lists, gaps and graph as data that `json.dumps` takes."""
+        return files.as_dict(self._report)
+
+    def __str__(self) -> str:
+        return text.render(self._report)
+
+    def __repr__(self) -> str:
+        return f"<Trace: {self._report.verdict} · {self._report.totals}>"
+
+    @property
+    def _report(self) -> Report:
+        recording = self._recording
+        moment = (recording.op_count, recording.pass_count, len(recording.steps))
+        if self._cached is None or self._cached[0] != moment:
+            flow, findings = Flow(recording), self._given_findings
+            if findings is None:
+                diagnoses = rules.diagnose(flow, self._options.ignore, self._rule_failed)
+                findings = [each.finding for each in diagnoses]
+            self._cached = moment, Report(flow, findings, _numbers(self._gradients))
+        return self._cached[1]
+
+    def _rule_failed(self, error: Exception) -> None:
+        if (sentence := fault_sentence(error)) not in self._recording.gaps:
+            self._recording.gaps.append(sentence)
+
+    def _summary(self, findings: list[Finding]) -> str:
+        return text.render_findings(findings)
+
+    def _outdate(self) -> None:
+        self._cached = None
+
+    def _finish(self, gradients: dict[int, Tensor]) -> None:
+        self._gradients, self._cached = gradients.copy, None
+
+    def _size(self) -> int:
+        return sum(
+            t.numel() * t.element_size() for t in self._gradients().values() if not t.is_sparse
+        )
+
+    def _without_gradients(self) -> Trace:
+        return Trace(self._recording, self._options, dict, self.findings)
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Open a `.gradtrace` file. Raises ValueError, with the cause, for anything else."""
+    recording, findings, gradients, budget = files.load(path)
+    return Trace(recording, Options(budget=budget), gradients.copy, findings)
+
+
+def _numbers(gradients: Gradients) -> Callable[[int], Numbers | None]:
+    def numbers(key: int) -> Numbers | None:
+        if (kept := gradients().get(key)) is None:
+            return None
+        with private.no_function_modes():
+            dense = kept.to_dense().cpu()
+            return (dense.abs() if dense.is_complex() else dense).double().numpy()
+
+    return numbers

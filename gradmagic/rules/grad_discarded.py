@@ -1,0 +1,79 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ..graph.flow import Flow
+from ..records import NOWHERE, Pass
+from .base import Claim, Rule
+
+
+def check(flow: Flow) -> Iterator[Claim]:
+    recording = flow.recording
+    for backward in flow.passes:
+        leaf = flow.leaves.get(backward.cleared_leaf)
+        holders = (
+            [recording.optimizers[n] for n in leaf.optimizers if n in recording.optimizers]
+            if leaf
+            else []
+        )
+        if backward.cleared_at == NOWHERE or not holders or _was_skipped(backward):
+            continue
+        optimizer = holders[-1]
+        steps = [step for step in recording.steps if step.optimizer == optimizer.id]
+        empty = next((s for s in steps if s.last_pass == backward.id and not s.fresh), None)
+        if backward.used and empty is None:
+            continue
+        name = flow.mention_optimizer(optimizer)
+        later = next((step for step in steps if step.id > backward.id), None)
+        call = f"`{optimizer.name or 'optimizer'}.step()`"
+        repeated = sum(each.site == backward.site for each in flow.passes) > 1
+        if empty is not None:
+            fix = "clear the gradients before backward, or after the step"
+        elif later is not None:
+            fix = f"to accumulate, clear the gradients only after {call}"
+        else:
+            fix = f"call {call} after backward"
+        yield Claim(
+            # One pass on its own may be a warm-up or a trial run.
+            "error" if empty else "warning" if repeated or not later else "note",
+            f"the gradients of a backward pass are cleared before {name} has applied them",
+            (backward.cleared_at, "throws them away"), fix, backward,
+            before=[(backward.site, f"computes them{flow.when(backward)}")],
+            after=[(later.site, "has nothing to apply" if empty else "applies only later ones")] if later else [],
+            nodes=backward.roots, also_explains=[("optimizer", optimizer.id)],
+        )  # fmt: skip
+
+
+def _was_skipped(backward: Pass) -> bool:
+    """GradScaler, and careful loops, drop a pass that has overflowed."""
+    return backward.failed or not all(map(math.isfinite, backward.leaves.values()))
+
+
+RULE = Rule(
+    "grad-discarded",
+    "An optimizer's gradients are cleared, and nothing used that pass.",
+    """
+    A backward pass filled the gradients of an optimizer's parameters, and they were cleared before
+    any step or any read of that pass. Either `zero_grad` stands between `backward` and `step`, or it
+    runs for every micro-batch of an accumulation, or `step` is missing.
+
+    Leftovers of a pass that another optimizer has used, as in a GAN, are not reported. Neither is a
+    pass with NaN or inf gradients, which GradScaler skips.
+    """,
+    bad="""
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.randn(8, 3)).square().mean().backward()
+    optimizer.zero_grad()
+    optimizer.step()
+    """,
+    good="""
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.randn(8, 3)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    """,
+    check=check,
+)

@@ -1,0 +1,374 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..graph import cuts, trails, wording
+from ..graph.cuts import Cut
+from ..graph.flow import Flow, carries, count
+from ..records import (
+    EXISTING,
+    NO_CREATE_GRAPH,
+    NO_GRAD,
+    NOT_DIFFERENTIABLE,
+    NOWHERE,
+    Failure,
+    Leaf,
+    Pass,
+    Severity,
+)
+from .base import Claim, Line, Rule, first_passes, gets
+
+_COPIES = ("detach", "data", "clone", "to", "cpu", "float", "double", "Parameter", "Variable",
+           "requires_grad_", "tensor", "deepcopy", "contiguous")  # fmt: skip
+_PICKS = ("getitem", "unbind", "select", "split", "chunk", "narrow")
+
+
+def check(flow: Flow) -> Iterator[Claim]:
+    yield from _losses_without_a_graph(flow)
+    yield from _starved_leaves(flow)
+    for backward in first_passes(flow):
+        if not backward.failed:
+            yield from _rewrapped(flow, backward)
+            yield from _dead_terms(flow, backward)
+            yield from _partly_cut(flow, backward)
+    yield from _refused_by_torch(flow)
+
+
+def _claim(
+    flow: Flow, cut: Cut, backward: Pass, severity: Severity, consequence: str, leaves: list[Leaf]
+) -> Claim:
+    how, value = wording.mechanism(flow, cut.value), cut.value
+    source = flow.mention(cut.source, value.site)
+    message = f"{consequence}: {how} drops the graph of {source}"
+    label = "the graph ends here"
+    story: list[Line] = []
+    if value.cut == NO_CREATE_GRAPH:
+        message, label = (
+            f"{consequence}: it is built from a gradient that has no graph",
+            "no create_graph=True",
+        )
+    elif flow.cut_site(value) != value.site:
+        label = "turns the graph off"
+        story.append((value.site, f"uses {source} without recording it"))
+    path = flow.known(cut.path)
+    fix = wording.repair(flow, cut)
+    for each in path[2:]:
+        if each.leaf and each.requires_grad and each.op != EXISTING:
+            story.append((each.site, "starts a new graph, which hides the cut"))
+            if each.id in backward.roots:
+                fix += ". Setting `requires_grad` on the loss only hides the error"
+            break
+        if each.inferred:
+            story.append((each.site, "the numbers come back without their history"))
+    inferred = cut.guessed or any(each.inferred for each in path)
+    evidence = [
+        f"{count(len(leaves), 'tensor')} affected: {flow.mention_all(leaves)}" * (len(leaves) > 3),
+        "the way through Python numbers or numpy is inferred from the source" * inferred,
+    ]
+    reached = "fails: its loss has no graph" if backward.failed else "stops short of the cut"
+    return Claim(
+        severity, message, (flow.cut_site(value), label), fix, value,
+        after=[*story, (backward.site, reached + flow.when(backward) * (backward.repeat > 1))],
+        evidence=evidence, nodes=cut.path, about=[("leaf", leaf.id) for leaf in leaves],
+        also_explains=[("pass", backward.id)],
+    )  # fmt: skip
+
+
+def _losses_without_a_graph(flow: Flow) -> Iterator[Claim]:
+    for failure in flow.failures("does not require grad and does not have a grad_fn"):
+        if (backward := flow.pass_by_id.get(failure.backward)) is None:
+            continue
+        roots = [root.id for root in flow.known(backward.roots) if not root.requires_grad]
+        cut = _best_cut(flow, roots, backward)
+        consequence = f"{flow.mention_loss(backward)} has no graph"
+        if cut is not None:
+            claim = _claim(flow, cut, backward, "error", consequence, cut.leaves)
+            claim.failure = failure
+            yield claim
+        elif not cuts.frozen_uses(flow, roots):
+            yield _cause_unseen(flow, failure, backward, roots)
+
+
+def _best_cut(flow: Flow, roots: list[int], backward: Pass) -> Cut | None:
+    """Of the cuts behind a loss, the one whose leaves are most clearly meant to train."""
+    asked = {value.leaf for value in flow.known(backward.wrt)}
+
+    def strength(cut: Cut) -> tuple[bool, ...]:
+        return (
+            any(leaf.id in asked for leaf in cut.leaves),
+            any(leaf.optimizers for leaf in cut.leaves),
+            # A target made under no_grad or detached is the usual, deliberate, other input.
+            cut.value.cut not in (NO_GRAD, ".detach()"),
+            cut.copies_values,
+        )
+
+    found = cuts.cuts_before(flow, roots, through_cuts=False)
+    everything = [leaf for leaf in flow.leaves.values() if leaf.requires_grad]
+    frozen = flow.known_leaves(cuts.frozen_uses(flow, roots))
+    best = max(found, key=strength, default=None)
+    if any(leaf.optimizers for leaf in frozen) and not (best and any(strength(best)[:2])):
+        return None
+    return best or (None if frozen else cuts.only_way_out(flow, everything, backward, certain=True))
+
+
+def _cause_unseen(flow: Flow, failure: Failure, backward: Pass, roots: list[int]) -> Claim:
+    outside = [v for v in flow.known(flow.upstream(roots)) if v.op == EXISTING]
+    loss = flow.mention_loss(backward)
+    if outside:
+        names = ", ".join(dict.fromkeys(flow.mention(each) for each in outside[:3]))
+        message = (
+            f"{loss} has no graph, and the cause lies before this trace: {names} came without one"
+        )
+        fix = "trace the code that makes it too: run `%gradtrace on` and rerun those cells"
+    else:
+        message = f"{loss} has no graph: nothing that it is computed from requires grad"
+        fix = "create the tensor that you want the gradient of with `requires_grad=True`"
+    nodes = list(flow.upstream(roots))[:20]
+    return Claim(
+        "error",
+        message,
+        (backward.site, "nothing to differentiate"),
+        fix,
+        failure,
+        nodes=nodes,
+        failure=failure,
+    )
+
+
+def _starved_leaves(flow: Flow) -> Iterator[Claim]:
+    groups = [(group.leaves, group.backward, None) for group in cuts.starved(flow)]
+    unused = [
+        (
+            [flow.leaves[v.leaf] for v in flow.known(backward.wrt) if v.leaf in flow.leaves],
+            backward,
+            failure,
+        )
+        for failure in flow.failures("to not have been used in the graph")
+        if (backward := flow.pass_by_id.get(failure.backward))
+    ]
+    unused += [
+        (skipped.leaves, skipped.backward, failure)
+        for failure in flow.failures(cuts.DDP_FAILURE)
+        if (skipped := cuts.skipped_under_ddp(flow, failure))
+    ]
+    for leaves, backward, failure in (*unused, *groups):
+        waiting = {leaf.id for leaf in leaves if leaf.requires_grad}
+        if failure is not None:
+            waiting -= {leaf.id for leaf in flow.leaves_behind(backward.roots)}
+        if not waiting:
+            continue
+        found = cuts.cuts_before(flow, backward.roots)
+        found.sort(
+            key=lambda cut: (not cut.copies_values, -sum(x.id in waiting for x in cut.leaves))
+        )
+        guess = cuts.only_way_out(flow, flow.known_leaves(waiting), backward)
+        for cut in (*found, *filter(None, [guess])):
+            if behind := [leaf for leaf in cut.leaves if leaf.id in waiting]:
+                waiting -= {leaf.id for leaf in behind}
+                consequence = f"{flow.mention_all(behind)} {gets(behind)} no gradient"
+                claim = _claim(flow, cut, backward, "error", consequence, behind)
+                claim.failure = failure
+                if failure is not None and failure.backward:
+                    claim.fix += ". `allow_unused=True` would only turn the error into None"
+                yield claim
+
+
+def _rewrapped(flow: Flow, backward: Pass) -> Iterator[Claim]:
+    """A result was cut and made to require grad again, and nobody wanted that new gradient."""
+    for leaf in flow.known_leaves(backward.leaves):
+        states = (
+            flow.known(flow.states([leaf]))
+            if leaf.site != NOWHERE or flow.values[leaf.value].inputs
+            else []
+        )
+        state = next((each for each in states if each.inputs and each.requires_grad), None)
+        if (
+            state is None
+            or (leaf.optimizers and state.op in _COPIES)
+            or (leaf.wanted and state.id not in backward.roots)
+        ):
+            continue
+        is_all = len(backward.leaves) == 1 and state.id in backward.roots
+        found = cuts.cuts_before(flow, [state.id], through_cuts=False)
+        everything = [
+            each for each in flow.leaves.values() if each.requires_grad and each is not leaf
+        ]
+        if not found and is_all:
+            found = list(
+                filter(None, [cuts.only_way_out(flow, everything, backward, certain=True)])
+            )
+        for cut in found[:1]:
+            behind = [each for each in cut.leaves if cuts.is_starved(each) and each is not leaf]
+            only_copied = cut.source.leaf and all(v.op in _COPIES for v in flow.known(cut.path[1:]))
+            idle = all(each.optimizers for each in behind) and any(
+                x.optimizers for x in flow.known_leaves(backward.leaves)
+            )
+            if (
+                behind
+                and not only_copied
+                and not idle
+                and not (
+                    leaf.optimizers
+                    and not flow.site(state.site).scope
+                    and state.step == 0
+                    and backward.repeat == 1
+                    and not is_all
+                )
+            ):
+                onward = trails.main_trail(flow, backward, state)
+                cut.path += [each.id for each in onward[1:]]
+                consequence = f"{flow.mention_all(behind)} {gets(behind)} no gradient"
+                yield _claim(flow, cut, backward, "error", consequence, behind)
+
+
+def _dead_terms(flow: Flow, backward: Pass) -> Iterator[Claim]:
+    """A term that is added to the loss and trains nothing."""
+    roots = flow.known(backward.roots)
+    parts = trails.terms(flow, roots[0]) if len(roots) == 1 else []
+    dead = [(term, total) for term, total in parts if term.ancestry and not term.requires_grad]
+    if not dead:
+        return
+    living = [term.id for term, _ in parts if term.requires_grad]
+    shaping = flow.upstream(living)
+    for term, total in dead:
+        for cut in cuts.cuts_before(flow, [term.id], through_cuts=False):
+            trained = [leaf for leaf in cut.leaves if leaf.id in backward.leaves or leaf.optimizers]
+            # A baseline, a shift that is undone, or a straight-through correction is no term.
+            is_old = 0 < cut.source.first_pass < backward.id and cut.value.cut != NO_CREATE_GRAPH
+            corrects = (
+                not flow.upstream([cut.source.id], carries).keys().isdisjoint(living)
+                and cut.value.cut != NO_CREATE_GRAPH
+            )
+            is_total = cut.source.id in backward.grads and not cut.source.shape
+            is_old |= (
+                cut.value.cut == NO_CREATE_GRAPH
+                and cut.value.step < total.step
+                and any(leaf.updated for leaf in cut.leaves)
+                and cut.value.op != "autograd.grad"
+            )
+            if (
+                not trained
+                or is_old
+                or is_total
+                or (corrects and not cut.source.shape and cut.value.cut != NO_CREATE_GRAPH)
+                or cut.value.id in shaping
+            ):
+                continue
+            cut.path += [total.id, *backward.roots]
+            name = flow.mention(term, total.site) if term.dtype != "python" else "a term"
+            consequence = f"{name} is added to {flow.mention_loss(backward)} but trains nothing"
+            severity: Severity = "note" if term.shape else "warning"
+            claim = _claim(flow, cut, backward, severity, consequence, [])
+            claim.after = [
+                *claim.after[:-1],
+                (total.site, "adds it as a constant"),
+                claim.after[-1],
+            ]
+            claim.evidence = [*claim.evidence, "it changes the printed loss and no gradient"]
+            claim.about = [("leaf", leaf.id) for leaf in trained if cuts.is_starved(leaf)]
+            yield claim
+            break
+
+
+def _partly_cut(flow: Flow, backward: Pass) -> Iterator[Claim]:
+    """The leaves do get a gradient, but one of their ways to the loss is cut."""
+    if backward.step not in flow.steps_with_cuts:
+        return
+    step = next((s for s in flow.recording.steps if s.last_pass == backward.id), None)
+    for cut in cuts.cuts_before(flow, backward.roots, through_cuts=False):
+        value, source = cut.value, cut.source
+        trained = [leaf for leaf in cut.leaves if leaf.id in backward.leaves]
+        if (
+            not trained
+            or value.cut in (NOT_DIFFERENTIABLE, NO_CREATE_GRAPH, NO_GRAD)
+            or source.first_pass not in (0, backward.id)
+        ):
+            continue
+        explicit = value.cut in (".detach()", ".data")
+        with_holes = [
+            leaf
+            for leaf in trained
+            if leaf.zeros and leaf.id in {v.leaf for v in flow.inputs(source)}
+        ]
+        if source.op in _PICKS and with_holes and not source.first_pass and not explicit:
+            consequence = (
+                f"{with_holes[0].zeros} elements of {flow.mention(with_holes[0])} get no gradient"
+            )
+            yield _claim(flow, cut, backward, "warning", consequence, [])
+        elif not explicit and not source.first_pass and not source.leaf:
+            consequence = f"part of the gradient of {flow.mention_all(trained)} is missing"
+            yield _claim(flow, cut, backward, "note", consequence, [])
+        elif step is not None and _serves_only_others(flow, cut, backward, step.optimizer):
+            consequence = f"one term of {flow.mention_loss(backward)} teaches {flow.mention_all(trained)} nothing"
+            yield _claim(flow, cut, backward, "note", consequence, [])
+
+
+def _serves_only_others(flow: Flow, cut: Cut, backward: Pass, optimizer: int) -> bool:
+    """Whether the cut feeds a term whose gradients the optimizer that steps does not hold."""
+    if not all(optimizer in leaf.optimizers for leaf in cut.leaves):
+        return False
+    parts = trails.terms(flow, flow.values[backward.roots[0]])
+    term = next((term for term, _ in parts if term.id in cut.path and term.requires_grad), None)
+    return term is not None and not any(
+        optimizer in x.optimizers for x in flow.leaves_behind([term.id])
+    )
+
+
+def _refused_by_torch(flow: Flow) -> Iterator[Claim]:
+    for failure in flow.failures("Can't call numpy() on Tensor that requires grad"):
+        if failure.fatal and (subjects := flow.known(failure.subjects)):
+            name = flow.mention(subjects[0], failure.site)
+            yield Claim(
+                "error", f"{name} has a graph, which numpy cannot carry",
+                (failure.site, "leaves torch"),
+                "if the result feeds a loss, do this step with torch ops: PyTorch's hint, "
+                "`.detach().numpy()`, would silently stop the gradient. It is right only for plots and logs",
+                failure, before=[(subjects[0].site, "has a graph")], nodes=failure.subjects, failure=failure,
+            )  # fmt: skip
+    for failure in flow.failures("is not implemented"):
+        backward = flow.pass_by_id.get(failure.backward)
+        if (
+            backward is not None
+            and "derivative" in failure.message
+            and backward.failed_at in flow.values
+        ):
+            value = flow.values[backward.failed_at]
+            yield Claim(
+                "error", f"backward cannot pass `{value.op}`, which has no derivative",
+                (value.site, "not differentiable"),
+                wording.smooth_version(value.op) or "use a smooth op in its place, or detach its input",
+                failure, after=[(backward.site, "raises")], nodes=[value.id], failure=failure,
+            )  # fmt: skip
+
+
+RULE = Rule(
+    "graph-cut",
+    "A trainable tensor, a loss or one term of a loss lost its graph.",
+    """
+    `.detach()`, `.data`, `.item()`, numpy, `torch.tensor(t)`, `nn.Parameter(t)`, `no_grad` and ops
+    such as `argmax` keep a tensor's numbers and drop its history. So do some calls that do not say
+    so: `state_dict()`, `sample()`, `math.exp`. A cut is reported only for its consequence:
+
+    - the loss has no graph at all, or only one that `requires_grad = True` started afresh;
+    - a tensor that an optimizer holds, or whose gradient you ask for, never gets one;
+    - a term is added to the loss, changes the printed number and trains nothing.
+
+    Targets, teachers and straight-through estimators cut on purpose, and are not reported. If you
+    stop the gradient to a part of the model on purpose, leave its parameters out of the optimizer.
+    """,
+    bad="""
+    angles = torch.tensor([0.3, 0.8], requires_grad=True)
+    optimizer = torch.optim.SGD([angles], lr=0.1)
+    tip = torch.tensor([angles[0].cos(), angles[1].sin()], requires_grad=True)
+    tip.square().sum().backward()
+    optimizer.step()
+    """,
+    good="""
+    angles = torch.tensor([0.3, 0.8], requires_grad=True)
+    optimizer = torch.optim.SGD([angles], lr=0.1)
+    tip = torch.stack([angles[0].cos(), angles[1].sin()])
+    tip.square().sum().backward()
+    optimizer.step()
+    """,
+    check=check,
+)

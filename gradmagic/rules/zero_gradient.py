@@ -1,0 +1,113 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ..graph import trails, wording
+from ..graph.flow import Flow, count
+from ..records import Leaf, Pass, Severity, Value
+from .base import Claim, Rule, gets
+
+_FLAT = "sign sgn round floor ceil trunc normal bernoulli heaviside floor_divide floordiv poisson"
+_SATURATING = {
+    "relu relu6 threshold": ("all of its inputs are negative", "use `leaky_relu` or `softplus`, or initialise the layer before it so that some inputs are positive"),
+    "clamp clip clamp_min clamp_max hardtanh hardsigmoid": ("all of its inputs are outside its range", "start inside the range, or use a soft bound such as `tanh` or `softplus`"),
+    "sigmoid tanh exp": ("it is saturated", "scale its inputs down; before a cross entropy, give the logits to `binary_cross_entropy_with_logits`"),
+    "softmax log_softmax": ("its output is constant: it is taken over one element, or saturated", "take the softmax over the dimension with the alternatives, before any `topk`"),
+    "cross_entropy": ("it sees one class only, or ignores every target", "give it one logit for each class; for a single logit use `binary_cross_entropy_with_logits`"),
+    "layer_norm normalize group_norm instance_norm": ("it normalises a single element, which gives a constant", "normalise over a dimension with more than one element"),
+    "dropout": ("it drops everything", "use a probability below 1"),
+}  # fmt: skip
+
+
+def check(flow: Flow) -> Iterator[Claim]:
+    anything_trains = any(leaf.optimizers and leaf.passes for leaf in flow.leaves.values())
+    by_line: dict[int, tuple[Pass, list[Value], list[Leaf]]] = {}
+    for leaf in flow.leaves.values():
+        backward = flow.pass_by_id.get(leaf.last_pass)
+        meant = leaf.optimizers or leaf.updated or not anything_trains
+        if backward is None or leaf.peak or not meant or backward.failed or backward.create_graph:
+            continue
+        state = trails.state_in(flow, backward, leaf)
+        if (
+            state is not None
+            and math.prod(state.shape)
+            and (trail := trails.zeroing_trail(flow, backward, state))
+        ):
+            by_line.setdefault(trail[-1].site, (backward, trail, []))[2].append(leaf)
+    for backward, trail, leaves in by_line.values():
+        if verdict := _judge(flow, backward, trail[-1], trail[-2], leaves):
+            severity, reason, fix = verdict
+            killer = trail[-1]
+            passes = max(leaf.passes for leaf in leaves)
+            yield Claim(
+                severity,
+                f"{flow.mention_all(leaves)} {gets(leaves)} a gradient that is all zero: {reason}",
+                (killer.site, "takes a gradient and passes back zeros"), fix, killer,
+                after=[(backward.site, "fills .grad with zeros")],
+                evidence=[f"the gradient has norm {backward.grads[killer.id]:.3g} at the result of "
+                          f"{killer.op} and 0 before it" + f", in all {count(passes, 'pass', 'passes')}" * (passes > 1)],
+                nodes=[v.id for v in trail + trails.main_trail(flow, backward, killer)],
+                about=[("leaf", leaf.id) for leaf in leaves],
+            )  # fmt: skip
+
+
+def _judge(
+    flow: Flow, backward: Pass, killer: Value, zeroed: Value, leaves: list[Leaf]
+) -> tuple[Severity, str, str] | None:
+    op = killer.op.rstrip("_")
+    if op in _FLAT.split():
+        return (
+            "error",
+            f"the derivative of `{op}` is zero everywhere",
+            wording.smooth_version(op) or "use a smooth op in its place",
+        )
+    onward = trails.main_trail(flow, backward, killer)[1:]
+    # A hinge or a penalty that is satisfied has nothing to teach, and neither has a perfect fit.
+    is_a_term = all(trails.is_linear(flow, each) for each in onward)
+    if backward.loss == 0 and op != "cross_entropy":
+        return None
+    for ops, (reason, fix) in _SATURATING.items():
+        if op in ops.split():
+            if is_a_term and op not in ("cross_entropy", "softmax", "log_softmax"):
+                return None
+            return "warning", f"`{op}` passes nothing back, because {reason}", fix
+    if trails.is_linear(flow, killer) and op != "mul":
+        return None  # terms that cancel
+    if trails.may_recover(flow, backward, killer, zeroed):
+        return None
+    factors = [each for each in flow.inputs(killer) if each is not zeroed]
+    if trails.is_product(killer) and any(each.requires_grad for each in factors):
+        stuck = [each for each in factors if each.leaf and flow.norm(backward, each) == 0]
+        if zeroed.leaf and not stuck:
+            return "note", f"it is multiplied by zeros in `{op}`", "check what feeds this op"
+        return (
+            "warning", f"`{op}` multiplies it by zeros that get no gradient themselves",
+            "initialise at least one of the two factors with random values",
+        )  # fmt: skip
+    return "note", f"`{op}` passes back only zeros", "check the weight, mask or selection here"
+
+
+RULE = Rule(
+    "zero-gradient",
+    "The graph is connected, but an op wipes the gradient out.",
+    """
+    `.grad` is filled, with zeros, in every pass of the trace. The usual causes are an op that is
+    flat everywhere (`sign`, `round`, `torch.normal`), one that is flat for these inputs (a dead
+    ReLU, a clamp, a softmax over one element), and two factors that both start at zero.
+
+    Not reported: terms that cancel, a hinge or penalty that is satisfied, and a zero that recovers,
+    as that of LoRA's first step does. A zero weight or mask may be deliberate, and is a note.
+    """,
+    bad="""
+    levels = torch.tensor([0.2, 1.7], requires_grad=True)
+    rounded = levels.round()
+    (rounded - 3).square().sum().backward()
+    """,
+    good="""
+    levels = torch.tensor([0.2, 1.7], requires_grad=True)
+    rounded = levels + (levels.round() - levels).detach()
+    (rounded - 3).square().sum().backward()
+    """,
+    check=check,
+)

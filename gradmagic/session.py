@@ -1,0 +1,188 @@
+"""One running trace: the recorder, the rules over its latest steps, and the Trace that it fills."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType, TracebackType
+from typing import Any
+
+from . import rules
+from .capture.context import Settings
+from .capture.recorder import Recorder
+from .capture.sites import Documents, frame_of
+from .graph import window
+from .graph.flow import Flow, count
+from .options import DEFAULT_BUDGET_MIB, Options, make_options
+from .records import SEVERITIES, Finding, GradientError, Severity
+from .result import Trace
+
+# The rules run, and old steps are dropped, after this many steps or new values.
+_WINDOW_STEPS = 48
+_WINDOW_VALUES = 20_000
+
+_last: Trace | None = None
+
+
+def last() -> Trace:
+    """The latest trace of this process."""
+    if _last is None:
+        raise LookupError("Nothing has been traced yet. Use %%gradtrace or gradmagic.trace().")
+    return _last
+
+
+class Session:
+    def __init__(self, options: Options, documents: Documents | None = None) -> None:
+        self.options = options
+        self.on_step: Callable[[], None] | None = None
+        self._found: list[Finding] | None = None
+        settings = Settings(options.keep, int(options.budget * 2**20), options.verify, documents)
+        settings.on_step = self._step_began
+        settings.on_nan = self._stop_on_nan if options.stop_on_nan else None
+        self._recorder = Recorder(settings)
+        self.recording = self._recorder.recording
+        self.trace = Trace(self.recording, options, self._recorder.context.kept.gradients)
+        self._window = (0, 0)  # the step and the number of values at which it began
+        self._closed = False
+        self._frames: list[FrameType] = []
+
+    def start(self, opener: FrameType | None, namespace: dict[str, Any] | None = None) -> None:
+        """The top-level variables are the opener's, or the namespace if no frame runs yet."""
+        self._frames = [opener or frame_of(namespace or {})]
+        self._recorder.start(opener)
+
+    def pause(self, error: BaseException | None = None) -> None:
+        """Stop watching and bring the trace up to date. `start` goes on with the same trace."""
+        global _last
+        self._recorder.pause()
+        self._recorder.take_stock(error, self._frames)
+        self._frames = []
+        self.trace._outdate()
+        _last = self.trace
+
+    def stop(self, error: BaseException | None = None) -> None:
+        try:
+            self.pause(error)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Let go of everything but the trace."""
+        self._recorder.pause()
+        if not self._closed:
+            self.trace._finish(self._recorder.final_gradients())
+        self._closed = True
+        self._recorder.release()
+        self.on_step = None
+
+    def gate(
+        self, findings: Iterable[Finding] | None = None, level: Severity | None = None
+    ) -> GradientError | None:
+        """The error that `fail_on` asks for, if a finding is severe enough."""
+        level = level or self.options.fail_on
+        if level is None:
+            return None
+        failing = SEVERITIES[: SEVERITIES.index(level) + 1]
+        found = [
+            f
+            for f in (self.trace.findings if findings is None else findings)
+            if f.severity in failing
+        ]
+        if not found:
+            return None
+        summary = f"{count(len(found), 'finding')} at or above '{level}'"
+        return GradientError(f"{summary}\n\n{self.trace._summary(found)}", self.trace)
+
+    def findings_so_far(self) -> list[Finding]:
+        """As of the last window, so that asking often costs nothing."""
+        return self.trace.findings if self._found is None else self._found
+
+    def _step_began(self) -> None:
+        step, size = self._recorder.context.tensors.step, len(self.recording.values)
+        steps, values = step - self._window[0], size - self._window[1]
+        if steps >= _WINDOW_STEPS or (values >= _WINDOW_VALUES and steps > window.LAST_STEPS):
+            self._close_window(step)
+        if self.on_step is not None:
+            self.on_step()
+
+    def _close_window(self, step: int) -> None:
+        recorder, flow = self._recorder, Flow(self.recording)
+        recorder.context.pending.fetch()
+        diagnoses = rules.diagnose(flow, self.options.ignore, recorder.context.fault)
+        self._found = [each.finding for each in diagnoses]
+        pinned = [step for each in diagnoses for step in each.steps]
+        window.compact(
+            flow, step, pinned, recorder.live_leaves(), recorder.context.kept.gradients()
+        )
+        recorder.forget_dropped()
+        self._window = step, len(self.recording.values)
+
+    def _stop_on_nan(self, name: str) -> None:
+        __tracebackhide__ = True
+        passes = self.recording.passes
+        when = Flow(self.recording).when(passes[-1] if passes else None)
+        raise GradientError(
+            f"Stopped before the optimizer's step{when}: the gradient of {name} has NaN or inf. "
+            "The weights are as they were; the report says where it came from.",
+            self.trace,
+        )
+
+
+class Tracing:
+    """What `gradmagic.trace` returns."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._session: Session | None = None
+
+    def __enter__(self) -> Trace:
+        if self._session is not None:
+            raise RuntimeError("This trace is already running. Call gradmagic.trace() again.")
+        session = self._session = Session(self._options)
+        try:
+            opener = sys._getframe(1)
+            while opener.f_back is not None and opener.f_globals.get("__name__") == "contextlib":
+                opener = opener.f_back
+            session.start(opener)
+            return session.trace
+        except BaseException:
+            self._session = None
+            session.close()
+            raise
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        __tracebackhide__ = True
+        session = self._session
+        assert session is not None
+        try:
+            session.stop(error)
+        except KeyboardInterrupt:
+            session.close()
+            raise
+        finally:
+            self._session = None
+        if error is None and (failure := session.gate()) is not None:
+            raise failure
+
+
+def trace(
+    *,
+    ignore: str | Iterable[str] = (),
+    fail_on: str | None = None,
+    stop_on_nan: bool = False,
+    keep: str | Iterable[str] = (),
+    verify: bool = False,
+    budget: float = DEFAULT_BUDGET_MIB,
+) -> Tracing:
+    """Trace a `with` block and give its Trace. Prints nothing, and needs no IPython.
+
+    ignore: rules to drop.
+    fail_on: "error", "warning" or "note"; raise GradientError at the end for a finding this severe.
+    stop_on_nan: raise GradientError before an optimizer applies a NaN or inf gradient.
+    keep: names whose gradients are kept in full, whatever the budget.
+    verify: also check custom autograd.Functions numerically. This reruns them.
+    budget: MiB for kept gradients.
+    """
+    return Tracing(make_options(ignore, fail_on, stop_on_nan, keep, verify, budget))

@@ -1,0 +1,1 @@
+"""Turns a Report into text, HTML and the widget. Views never see live tensors."""

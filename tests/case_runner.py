@@ -1,0 +1,167 @@
+"""Runs a case (see cases/README.md) in a real IPython shell, in a forked process of its own.
+
+`python tests/case_runner.py [PATTERN]` prints the findings of the matching cases.
+"""
+
+import ast
+import hashlib
+import multiprocessing
+import os
+import re
+import sys
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+
+os.environ["GRADMAGIC_STRICT"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import numpy as np
+import torch
+import torch._dynamo  # every optimizer imports it; do so once, before forking
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import gradmagic
+from gradmagic.views.text import render_findings
+
+CASES = Path(__file__).parent / "cases"
+EXPECT = re.compile(r"\s*# expect: (\S+)$")
+
+
+@dataclass
+class Case:
+    name: str
+    header: dict
+    cells: list = field(default_factory=list)
+    accepted: set = field(default_factory=set)  # rule, line in the editor, text of that line
+
+
+def all_paths():
+    return sorted(CASES.rglob("*.py"))
+
+
+def read(path):
+    head, *rest = re.split(r"(?m)^# %% (\w+).*\n", path.read_text())
+    case = Case(f"{path.parent.name}/{path.stem}", dict(re.findall(r"(?m)^# (\w+): (.*)$", head)))
+    for kind, marked in zip(rest[::2], rest[1::2], strict=True):
+        marked = marked.strip("\n").splitlines()
+        lines = [EXPECT.sub("", line) for line in marked]
+        case.cells.append((kind, "\n".join(lines) + "\n"))
+        simple = [
+            range(node.lineno, node.end_lineno + 1)
+            for node in ast.walk(ast.parse("\n".join(lines)))
+            if isinstance(node, ast.stmt) and not hasattr(node, "body")
+        ]
+        for number, line in enumerate(marked, 1):
+            if found := EXPECT.search(line):
+                for n in next((span for span in simple if number in span), [number]):
+                    shown = n + (kind == "trace")
+                    case.accepted |= {(r, shown, lines[n - 1].strip()) for r in found[1].split("|")}
+    return case
+
+
+def bits(tensor):
+    if tensor.is_meta or tensor.is_nested:
+        return None
+    plain = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten()
+    raw = torch.empty_like(plain, memory_format=torch.contiguous_format).copy_(plain)
+    return hashlib.md5(raw.view(torch.uint8).numpy().tobytes()).hexdigest() if len(raw) else ""
+
+
+def state_of(item):
+    """All that tracing must leave as it was."""
+    if isinstance(item, torch.Tensor):
+        grad = item.grad if item.is_leaf or item.retains_grad else None
+        return [
+            type(item).__name__, str(item.dtype), item.requires_grad, item.retains_grad,
+            type(item.grad_fn).__name__, item.is_inference() or item._version, bits(item),
+            grad is not None and bits(grad), sorted(vars(item)), len(item._backward_hooks or ()),
+        ]  # fmt: skip
+    if isinstance(item, torch.nn.Module):
+        return state_of([*item.parameters(), *item.buffers()])
+    if isinstance(item, torch.optim.Optimizer):
+        return state_of(item.state_dict())
+    if isinstance(item, dict):
+        return state_of(list(item.values()))
+    if isinstance(item, list | tuple):
+        return [state_of(each) for each in item]
+    if isinstance(item, np.ndarray):
+        return item.tobytes()
+    return repr(item) if isinstance(item, int | float | type(None)) else None
+
+
+def execute(case, traced):
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_line_magic("load_ext", "gradmagic")
+    outcome = {"problems": []}
+    for kind, body in case.cells:
+        if kind == "trace":
+            top = f"%%gradtrace -q {case.header.get('flags', '')}" if traced else "pass"
+            body = f"{top}\n{body}"
+        result = shell.run_cell(body, store_history=True)
+        error = result.error_before_exec or result.error_in_exec
+        expected = case.header.get("raises") if kind == "trace" else None
+        if (type(error).__name__ if error else None) != expected:
+            outcome["problems"].append(f"{kind}: {''.join(traceback.format_exception(error))}")
+        if kind == "trace":
+            with torch._C.DisableTorchFunction():
+                names = shell.user_ns.keys() - shell.user_ns_hidden.keys()
+                state = {n: state_of(shell.user_ns[n]) for n in names if n[0] != "_"}
+                state["<random>"] = bits(torch.get_rng_state())
+            state["<error>"] = re.sub(r"0x\w+", "", str(error))
+            state["<modes>"] = torch._C._len_torch_function_stack()
+            outcome["state"] = state
+    if traced:
+        trace = gradmagic.last()
+        outcome["findings"] = trace.findings
+        outcome["report"] = str(trace)
+        outcome["messages"] = render_findings(trace.findings)
+        for row in trace.leaves + trace.nonleaves[:20]:
+            trace._report.why(row.node)
+        assert trace.to_dict()["graph"]["nodes"] or not trace._recording.op_count
+    return outcome
+
+
+def _child(sender, case, traced):
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    InteractiveShell.clear_instance()
+    try:
+        sender.send(execute(case, traced))
+    except BaseException:
+        sender.send({"problems": [traceback.format_exc()]})
+
+
+def run(case, traced):
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    if (child := os.fork()) == 0:
+        _child(sender, case, traced)
+        os._exit(0)
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return {"problems": ["the process died"]}
+    finally:
+        os.waitpid(child, 0)
+
+
+def misjudgement(case, findings):
+    """Empty if the first alarm is on a marked line, or there is none and none is marked."""
+    alarms = [finding for finding in findings if finding.severity != "note"]
+    if not case.accepted:
+        return "false alarm" if alarms else ""
+    candidates = alarms[:1] or (findings if case.header.get("level") == "note" else [])
+    found = {(each.rule, each.location.line, each.location.source) for each in candidates}
+    return "" if found & case.accepted else f"expected one of {sorted(case.accepted)}"
+
+
+if __name__ == "__main__":
+    for path in all_paths():
+        if re.search(sys.argv[1] if sys.argv[1:] else "", str(path.relative_to(CASES))):
+            case = read(path)
+            outcome = run(case, traced=True)
+            verdict = "\n".join(outcome["problems"]) or misjudgement(case, outcome["findings"])
+            if verdict or outcome["findings"]:
+                print(f"## {case.name} {verdict}\n{outcome.get('messages', '')}\n")
