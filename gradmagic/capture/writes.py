@@ -104,7 +104,8 @@ class Writes:
                 continue
             version = private.version(tensor)
             loud, saved.version = version != saved.version, version
-            if loud or self._changed_silently(saved, tensor, target):
+            is_own_result = (life := saved.life()) is not None and life.value.id == write.id
+            if loud or (not is_own_result and self._changed_silently(saved, tensor, target)):
                 self._add_hazard(write, saved, loud)
                 if loud:
                     self._drop_copy(saved)

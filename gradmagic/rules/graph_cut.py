@@ -2,15 +2,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..graph import cuts, trails, wording
+from ..graph import cuts, hidden_cuts, wording
 from ..graph.cuts import Cut
-from ..graph.flow import Flow, carries, count
+from ..graph.flow import Flow, count
 from ..records import (
     EXISTING,
     NO_CREATE_GRAPH,
     NO_GRAD,
-    NOT_DIFFERENTIABLE,
-    NOWHERE,
     Failure,
     Leaf,
     Pass,
@@ -18,19 +16,13 @@ from ..records import (
 )
 from .base import Claim, Line, Rule, first_passes, gets
 
-_COPIES = ("detach", "data", "clone", "to", "cpu", "float", "double", "Parameter", "Variable",
-           "requires_grad_", "tensor", "deepcopy", "contiguous")  # fmt: skip
-_PICKS = ("getitem", "unbind", "select", "split", "chunk", "narrow")
-
 
 def check(flow: Flow) -> Iterator[Claim]:
     yield from _losses_without_a_graph(flow)
     yield from _starved_leaves(flow)
     for backward in first_passes(flow):
         if not backward.failed:
-            yield from _rewrapped(flow, backward)
-            yield from _dead_terms(flow, backward)
-            yield from _partly_cut(flow, backward)
+            yield from _hidden(flow, backward)
     yield from _refused_by_torch(flow)
 
 
@@ -173,145 +165,31 @@ def _starved_leaves(flow: Flow) -> Iterator[Claim]:
                 yield claim
 
 
-def _rewrapped(flow: Flow, backward: Pass) -> Iterator[Claim]:
-    """A result was cut and made to require grad again, and nobody wanted that new gradient."""
-    for leaf in flow.known_leaves(backward.leaves):
-        states = (
-            flow.known(flow.states([leaf]))
-            if leaf.site != NOWHERE or flow.values[leaf.value].inputs
-            else []
+def _hidden(flow: Flow, backward: Pass) -> Iterator[Claim]:
+    loss = flow.mention_loss(backward)
+    for cut, behind in hidden_cuts.rewrapped(flow, backward):
+        consequence = f"{flow.mention_all(behind)} {gets(behind)} no gradient"
+        yield _claim(flow, cut, backward, "error", consequence, behind)
+    for cut, term, total in hidden_cuts.dead_terms(flow, backward):
+        name = "a term" if term.dtype == "python" else flow.mention(term, total.site)
+        starved = [leaf for leaf in cut.leaves if cuts.is_starved(leaf)]
+        consequence = f"{name} is added to {loss} but trains nothing"
+        claim = _claim(
+            flow, cut, backward, "note" if term.shape else "warning", consequence, starved
         )
-        state = next((each for each in states if each.inputs and each.requires_grad), None)
-        if (
-            state is None
-            or (leaf.optimizers and state.op in _COPIES)
-            or (leaf.wanted and state.id not in backward.roots)
-        ):
-            continue
-        is_all = len(backward.leaves) == 1 and state.id in backward.roots
-        found = cuts.cuts_before(flow, [state.id], through_cuts=False)
-        everything = [
-            each for each in flow.leaves.values() if each.requires_grad and each is not leaf
-        ]
-        if not found and is_all:
-            found = list(
-                filter(None, [cuts.only_way_out(flow, everything, backward, certain=True)])
-            )
-        for cut in found[:1]:
-            behind = [each for each in cut.leaves if cuts.is_starved(each) and each is not leaf]
-            only_copied = cut.source.leaf and all(v.op in _COPIES for v in flow.known(cut.path[1:]))
-            idle = all(each.optimizers for each in behind) and any(
-                x.optimizers for x in flow.known_leaves(backward.leaves)
-            )
-            if (
-                behind
-                and not only_copied
-                and not idle
-                and not (
-                    leaf.optimizers
-                    and not flow.site(state.site).scope
-                    and state.step == 0
-                    and backward.repeat == 1
-                    and not is_all
-                )
-            ):
-                onward = trails.main_trail(flow, backward, state)
-                cut.path += [each.id for each in onward[1:]]
-                consequence = f"{flow.mention_all(behind)} {gets(behind)} no gradient"
-                yield _claim(flow, cut, backward, "error", consequence, behind)
-
-
-def _dead_terms(flow: Flow, backward: Pass) -> Iterator[Claim]:
-    """A term that is added to the loss and trains nothing."""
-    roots = flow.known(backward.roots)
-    parts = trails.terms(flow, roots[0]) if len(roots) == 1 else []
-    dead = [(term, total) for term, total in parts if term.ancestry and not term.requires_grad]
-    if not dead:
-        return
-    living = [term.id for term, _ in parts if term.requires_grad]
-    shaping = flow.upstream(living)
-    for term, total in dead:
-        for cut in cuts.cuts_before(flow, [term.id], through_cuts=False):
-            trained = [leaf for leaf in cut.leaves if leaf.id in backward.leaves or leaf.optimizers]
-            # A baseline, a shift that is undone, or a straight-through correction is no term.
-            is_old = 0 < cut.source.first_pass < backward.id and cut.value.cut != NO_CREATE_GRAPH
-            corrects = (
-                not flow.upstream([cut.source.id], carries).keys().isdisjoint(living)
-                and cut.value.cut != NO_CREATE_GRAPH
-            )
-            is_total = cut.source.id in backward.grads and not cut.source.shape
-            is_old |= (
-                cut.value.cut == NO_CREATE_GRAPH
-                and cut.value.step < total.step
-                and any(leaf.updated for leaf in cut.leaves)
-                and cut.value.op != "autograd.grad"
-            )
-            if (
-                not trained
-                or is_old
-                or is_total
-                or (corrects and not cut.source.shape and cut.value.cut != NO_CREATE_GRAPH)
-                or cut.value.id in shaping
-            ):
-                continue
-            cut.path += [total.id, *backward.roots]
-            name = flow.mention(term, total.site) if term.dtype != "python" else "a term"
-            consequence = f"{name} is added to {flow.mention_loss(backward)} but trains nothing"
-            severity: Severity = "note" if term.shape else "warning"
-            claim = _claim(flow, cut, backward, severity, consequence, [])
-            claim.after = [
-                *claim.after[:-1],
-                (total.site, "adds it as a constant"),
-                claim.after[-1],
-            ]
-            claim.evidence = [*claim.evidence, "it changes the printed loss and no gradient"]
-            claim.about = [("leaf", leaf.id) for leaf in trained if cuts.is_starved(leaf)]
-            yield claim
-            break
-
-
-def _partly_cut(flow: Flow, backward: Pass) -> Iterator[Claim]:
-    """The leaves do get a gradient, but one of their ways to the loss is cut."""
-    if backward.step not in flow.steps_with_cuts:
-        return
-    step = next((s for s in flow.recording.steps if s.last_pass == backward.id), None)
-    for cut in cuts.cuts_before(flow, backward.roots, through_cuts=False):
-        value, source = cut.value, cut.source
-        trained = [leaf for leaf in cut.leaves if leaf.id in backward.leaves]
-        if (
-            not trained
-            or value.cut in (NOT_DIFFERENTIABLE, NO_CREATE_GRAPH, NO_GRAD)
-            or source.first_pass not in (0, backward.id)
-        ):
-            continue
-        explicit = value.cut in (".detach()", ".data")
-        with_holes = [
-            leaf
-            for leaf in trained
-            if leaf.zeros and leaf.id in {v.leaf for v in flow.inputs(source)}
-        ]
-        if source.op in _PICKS and with_holes and not source.first_pass and not explicit:
-            consequence = (
-                f"{with_holes[0].zeros} elements of {flow.mention(with_holes[0])} get no gradient"
-            )
-            yield _claim(flow, cut, backward, "warning", consequence, [])
-        elif not explicit and not source.first_pass and not source.leaf:
-            consequence = f"part of the gradient of {flow.mention_all(trained)} is missing"
-            yield _claim(flow, cut, backward, "note", consequence, [])
-        elif step is not None and _serves_only_others(flow, cut, backward, step.optimizer):
-            consequence = f"one term of {flow.mention_loss(backward)} teaches {flow.mention_all(trained)} nothing"
-            yield _claim(flow, cut, backward, "note", consequence, [])
-
-
-def _serves_only_others(flow: Flow, cut: Cut, backward: Pass, optimizer: int) -> bool:
-    """Whether the cut feeds a term whose gradients the optimizer that steps does not hold."""
-    if not all(optimizer in leaf.optimizers for leaf in cut.leaves):
-        return False
-    parts = trails.terms(flow, flow.values[backward.roots[0]])
-    term = next((term for term, _ in parts if term.id in cut.path and term.requires_grad), None)
-    return term is not None and not any(
-        optimizer in x.optimizers for x in flow.leaves_behind([term.id])
-    )
+        claim.after = [*claim.after[:-1], (total.site, "adds it as a constant"), claim.after[-1]]
+        claim.evidence = ["it changes the printed loss and no gradient", *claim.evidence]
+        yield claim
+    for cut, leaves, lost in hidden_cuts.partial_cuts(flow, backward):
+        names = flow.mention_all(leaves)
+        consequence = {
+            "elements": f"{count(leaves[0].zeros, 'element')} of {names} never get a gradient",
+            "share": f"part of the gradient of {names} is missing",
+            "term": f"one term of {loss} teaches {names} nothing",
+        }[lost]
+        yield _claim(
+            flow, cut, backward, "warning" if lost == "elements" else "note", consequence, []
+        )
 
 
 def _refused_by_torch(flow: Flow) -> Iterator[Claim]:
