@@ -79,7 +79,7 @@ def compare_findings(
     """Fixed, new and remaining."""
     unmatched, new, remaining = list(earlier), [], []
     for finding in later:
-        twin = next((each for each in unmatched if _same(each, finding)), None)
+        twin = next((each for each in unmatched if is_same_finding(each, finding)), None)
         if twin is None:
             new.append(finding)
         else:
@@ -96,7 +96,7 @@ def what_was_fixed(earlier: list[Finding], later: list[Finding]) -> str:
     return f"Fixed since the last run: {fixed[0].rule} at `{fixed[0].location.source}`{more}"
 
 
-def _same(first: Finding, second: Finding) -> bool:
+def is_same_finding(first: Finding, second: Finding) -> bool:
     """The same rule, on the same text or about the same tensors."""
     names = [re.findall(r"`([^`]+)`", each.message) for each in (first, second)]
     same_line = first.location.source == second.location.source

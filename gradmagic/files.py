@@ -40,20 +40,23 @@ class _Records(msgspec.Struct):
     complex: list[int] = []  # gradients stored with a last dimension of real and imaginary part
 
 
-def check_suffix(path: str | os.PathLike[str]) -> str:
+def check_target(path: str | os.PathLike[str]) -> str:
+    """The path's suffix, if a trace can be saved there."""
     suffix = Path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise ValueError(
             f"Cannot tell what to write from the name {os.fspath(path)!r}. End it in .gradtrace "
             "(for gradmagic.load), .html (for people) or .json (for other programs)."
         )
+    if not (folder := Path(path).expanduser().parent).is_dir():
+        raise FileNotFoundError(f"Cannot save {os.fspath(path)}: there is no folder {folder}.")
     return suffix
 
 
 def save(
     path: str | os.PathLike[str], report: Report, gradients: dict[int, Tensor], budget: float
 ) -> None:
-    suffix = check_suffix(path)
+    suffix = check_target(path)
     if suffix == ".gradtrace":
         _write_atomically(path, lambda file: _write_archive(file, report, gradients, budget))
     else:
@@ -166,8 +169,6 @@ def _strict_json(data: Any) -> Any:
 
 def _write_atomically(path: str | os.PathLike[str], write: Callable[[IO[bytes]], object]) -> None:
     target = Path(path).expanduser()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {target}: there is no folder {target.parent}.")
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with open(temporary, "wb") as file:

@@ -125,6 +125,7 @@ class Leaf(Struct, gc=False):
     optimizers: tuple[int, ...] = ()
     owned: bool = False  # registered with a module
     unregistered: bool = False  # held by a module, but not among its parameters()
+    flagged_module: str = ""  # a module around it that was given `requires_grad = True`
     passes: int = 0
     applied: int = 0  # optimizer steps that found a gradient on it
     last_pass: int = 0

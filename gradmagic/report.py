@@ -62,11 +62,7 @@ class Report:
     @property
     def verdict(self) -> str:
         """As in "1 error · 2 notes", or "no problems found"."""
-        counts = Counter(finding.severity for finding in self.findings)
-        parts = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
-        if not counts["error"] and not counts["warning"]:
-            parts.insert(0, "no problems found")
-        return " · ".join(parts)
+        return verdict_on(self.findings)
 
     @property
     def totals(self) -> str:
@@ -96,3 +92,11 @@ class Report:
         """The node's gradient from its latest pass, if it was kept. Complex ones as magnitudes."""
         value = self.flow.values[node]
         return self._numbers(value.leaf or value.id)
+
+
+def verdict_on(findings: list[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    parts = [count(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
+    if not counts["error"] and not counts["warning"]:
+        parts.insert(0, "no problems found")
+    return " · ".join(parts)

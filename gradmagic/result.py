@@ -27,6 +27,7 @@ from .views import text
 
 if TYPE_CHECKING:
     from .graph.flow import Graph
+    from .views.widget import Inspector
 
 Gradients = Callable[[], dict[int, Tensor]]
 
@@ -125,6 +126,12 @@ class Trace:
     def to_dict(self) -> dict[str, Any]:
         """Findings, lists, gaps and graph as data that `json.dumps` takes."""
         return files.as_dict(self._report)
+
+    def widget(self) -> Inspector:
+        """The inspector as an ipywidget. Its `selection` trait is a node of `graph`, or None."""
+        from .views.widget import Inspector  # ipywidgets takes a while to import
+
+        return Inspector(self._report)
 
     def __str__(self) -> str:
         return text.render(self._report)

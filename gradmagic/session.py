@@ -51,6 +51,10 @@ class Session:
         self._frames = [opener or frame_of(namespace or {})]
         self._recorder.start(opener)
 
+    def look_at(self, namespace: dict[str, Any]) -> None:
+        """Take the final names from here, for a script whose variables did not exist at the start."""
+        self._frames = [frame_of(namespace)]
+
     def pause(self, error: BaseException | None = None) -> None:
         """Stop watching and bring the trace up to date. `start` goes on with the same trace."""
         global _last

@@ -22,7 +22,7 @@ from ..records import (
 from .context import Context
 from .forward import Call, Forward
 from .ops import OpInfo
-from .tensors import Entry, Life, grad_fn
+from .tensors import Entry, Life, grad_fn, tensors_in
 
 _NOT_ASKING = ("clip_grad", "unscale_", "step")  # library code that goes over every .grad
 
@@ -219,6 +219,16 @@ class Attributes:
             leaf.wanted = True
 
     def was_shown(self, call: Call, result: Any) -> None:
-        entry = self._tensors.entries.get(id(call.tensors[0])) if call.tensors else None
-        if entry is not None and entry.memory is not None and entry.memory.grad_of:
-            self._context.ledger.touched(entry.memory, call.where.spot, writes=False)
+        self.note_gradient_use(call.tensors, call.where.frames[0])
+
+    def note_gradient_use(self, args: Any, frame: FrameType) -> None:
+        """For calls that are not recorded as ops."""
+        for tensor in tensors_in(args, []):
+            entry = self._tensors.entries.get(id(tensor))
+            memory = entry.memory if entry is not None else None
+            if (
+                memory is not None
+                and memory.grad_of
+                and (where := self._context.sites.locate(frame))
+            ):
+                self._context.ledger.touched(memory, where.spot, writes=False)

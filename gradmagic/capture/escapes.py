@@ -24,7 +24,7 @@ class Escapes:
         self._by_spot: dict[Spot, list[Value]] = {}
         self._floats: dict[int, tuple[float, Value]] = {}
         self._verdicts: dict[tuple[Spot, Spot], bool] = {}
-        self._clock = 0
+        self._absorbed: set[Spot] = set()
 
     def __bool__(self) -> bool:
         return bool(self._by_spot)
@@ -51,7 +51,12 @@ class Escapes:
         for source, recent in self._by_spot.items():
             key = (source, where.spot)
             if key not in self._verdicts:
-                self._verdicts[key] = _leads_to(source, where)
+                # Numbers that their own function has turned into a tensor leave it as that tensor.
+                is_caller = len(where.frames) < len(source.lines)
+                absorbed = is_caller and source in self._absorbed
+                self._verdicts[key] = not absorbed and _leads_to(source, where)
+                if self._verdicts[key] and not is_caller:
+                    self._absorbed.add(source)
             if self._verdicts[key]:
                 found += recent
         return exact + found

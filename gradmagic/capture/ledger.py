@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..records import NOWHERE, Alias, Leaf, Pass
-from . import measure, private
+from . import measure, private, syntax
 from .sites import Spot
 from .tensors import Memory, Tensors
 
@@ -166,6 +166,10 @@ class Ledger:
             record = Alias(self._tensors.next_id(), spot.index, self._tensors.step, leaf.id)
             record.before = leaf.norm
             references[key] = _Reference(record, memory, variable)
+        elif earlier.record.change and not earlier.record.used_before and line.stores != "returned":
+            # The line stores the same memory again, and what it stored before was lost unread.
+            earlier.record.held_as = min(syntax.names_written(line.statement), default="")  # type: ignore[arg-type]
+            self._report(earlier.record)
 
     def touched(self, memory: Memory, spot: Spot, writes: bool, assigned: bool = False) -> None:
         """An op has used the memory of a gradient. Was that through a kept reference?"""
@@ -174,6 +178,8 @@ class Ledger:
             record = reference.record
             if reference.memory is not memory:
                 continue
+            if not reference.variable and not record.change and not writes:
+                record.used_before = True
             if reference.variable:
                 through_it = reference.variable in reads
             else:

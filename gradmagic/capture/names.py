@@ -265,6 +265,8 @@ class Names:
             for key, tensor in [*parameters.items(), *buffers.items()]:
                 if tensor is not None:
                     self._name_member(tensor, f"{path}.{key}", registered, ran)
+            if vars(module).get("requires_grad") is True:
+                self._note_flagged(module, path)
             members = [
                 (f"{path}[{key}]" if key.isdigit() else f"{path}.{key}", child, registered)
                 for key, child in children.items()
@@ -284,6 +286,13 @@ class Names:
                     self._name_member(member, each, False, False)
                 elif member is not None:
                     self._name_object(member, each, scope)
+
+    def _note_flagged(self, module: Module, path: str) -> None:
+        """On a module the flag is an ordinary attribute, but it shows what the user wants."""
+        for parameter in Module.parameters(module):
+            entry = self._tensors.entries.get(id(parameter))
+            if entry is not None and (leaf := self._recording.leaves.get(entry.value.leaf)):
+                leaf.flagged_module = path
 
     def _name_member(self, tensor: Tensor, text: str, registered: bool, ran: bool) -> None:
         entry = self._tensors.entries.get(id(tensor))

@@ -23,6 +23,7 @@ def record_piles(context: Context) -> None:
     for lives, trained in named or found[:1]:
         first, holder = lives[0].value, _holder(lives)
         site = _holding_site(context, first, holder)
+        holder = holder or _assigned_name(context, first)
         size = sum(life.saved_bytes for life in _upstream(lives) if not life.freed)
         piles = context.recording.piles
         piles[:] = [pile for pile in piles if pile.site != site or pile.consumed]
@@ -89,6 +90,13 @@ def _holder(lives: list[Life]) -> str:
     names = [name.text for life in (*lives[:3], lives[-1]) for name in life.value.names]
     contained = [re.sub(r"\[[^\]]*\](\[[^\]]*\]|\.\w+)*$", "", n) for n in names if "[" in n]
     return next(iter(contained), names[-1] if names else "")
+
+
+def _assigned_name(context: Context, value: Value) -> str:
+    spot = context.sites.spot(value.site)
+    statement = spot.lines[0].statement if spot else None
+    written = syntax.names_written(statement) - {syntax.RETURNED} if statement else ()
+    return min(written, default="")
 
 
 def _holding_site(context: Context, value: Value, holder: str) -> int:

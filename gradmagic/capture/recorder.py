@@ -140,9 +140,16 @@ class Recorder:
         return {n for n, entry in self.context.tensors.leaf_tensors.items() if entry() is not None}
 
     def before(self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        if not self.watching or (self.optimizers.inside and self.optimizers.is_inside(frame)):
+        if not self.watching:
             return None
         role = info.role
+        if self.optimizers.inside and self.optimizers.is_inside(frame):
+            if not self.context.sites.is_user(frame.f_code):
+                return None
+            if role is not Role.GET_GRAD:  # the user's own optimizer may keep a .grad
+                with self.context.unseen():
+                    self._attributes.note_gradient_use(args, frame)
+                return None
         if role is not _OP and frame.f_code.co_name == "zero_grad" and role in _CLEARING:
             if role is Role.SET_GRAD:
                 with self.context.unseen():

@@ -59,7 +59,7 @@ class StepHooks:
                     continue
                 counts = measure.count_nonfinite(data)
                 if isinstance(counts, tuple) and counts != (0, 0):
-                    saved = [(_SLOTS.get(slot, slot), t) for slot, t in private.saved_tensors(node)]
+                    saved = [(_SLOTS[s], t) for s, t in private.saved_tensors(node) if s in _SLOTS]
                     inputs = measure.offending_inputs(data, saved)
                     kind = "NaN" if counts[0] else "inf"
                     text = f"{sum(counts)} of {data.numel()} gradient values become {kind}"
@@ -81,7 +81,7 @@ class StepHooks:
         self._handles += node.register_prehook(before), node.register_hook(after)
 
 
-_SLOTS = {"self": "input", "other": "second input"}
+_SLOTS = {"self": "input", "other": "second input", "result": "result"}
 
 
 def backward_code(function: type) -> Any:

@@ -71,7 +71,7 @@ class Line:
 
     @functools.cached_property
     def stores(self) -> str:
-        """Where the expression's memory is put: "name", "container", or "" if it is only used."""
+        """Where the expression's memory is put: "name", "container", "returned", or "" for nowhere."""
         node, kind = self.node, "name"
         for parent in ancestors(node):
             if isinstance(parent, ast.Call) and node is not parent.func:
@@ -85,7 +85,7 @@ class Line:
                     return ""
                 return "container" if isinstance(target, ast.Subscript) else kind
             if isinstance(parent, ast.Return):
-                return "container"
+                return "returned"
             if not isinstance(parent, (ast.Attribute, ast.Call, ast.Subscript, *_CONTAINERS)):
                 return ""
             node = parent

@@ -51,10 +51,15 @@ def cuts_before(
         for source in flow.inputs(value):
             if severs(source, value):
                 key = (flow.cut_site(value), value.cut)
-                if key not in cuts:
-                    cuts[key] = Cut(value, source, [source.id, *flow.path(upstream, value.id)])
+                # A whole block may be cut: its first op shows best what went in.
+                if key not in cuts or (value.step, -value.id) > (
+                    cuts[key].value.step,
+                    -cuts[key].value.id,
+                ):
+                    cuts[key] = Cut(value, source, [source.id])
                 sources.setdefault(key, []).append(source.id)
     for key, cut in cuts.items():
+        cut.path += flow.path(upstream, cut.value.id)
         cut.leaves = flow.leaves_behind(sources[key])
     return sorted(cuts.values(), key=lambda cut: not cut.copies_values)
 

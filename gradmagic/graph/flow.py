@@ -230,9 +230,17 @@ class Flow:
         return f"the result of {value.op}"
 
     def mention_all(self, leaves: list[Leaf]) -> str:
-        named = list(dict.fromkeys(self.mention(leaf) for leaf in leaves))
-        if len(named) > 3:
-            return f"{', '.join(named[:2])} and {len(named) - 2} more"
+        return self._mention_some(leaves, 3, 2)
+
+    def list_all(self, leaves: list[Leaf]) -> str:
+        """A longer list, for under a message that had to cut it short."""
+        return f"affected: {self._mention_some(leaves, 8, 8)}" if len(leaves) > 3 else ""
+
+    def _mention_some(self, leaves: list[Leaf], most: int, shown: int) -> str:
+        ordered = sorted(leaves, key=lambda leaf: leaf.id)
+        named = list(dict.fromkeys(self.mention(leaf) for leaf in ordered))
+        if len(named) > most:
+            return f"{', '.join(named[:shown])} and {len(named) - shown} more"
         return join(named)
 
     def mention_optimizer(self, optimizer: Optimizer) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import os
 import sys
 import time
 from collections import deque
@@ -52,7 +51,7 @@ class Screen:
 
     @property
     def colour(self) -> bool:
-        return not self.is_rich and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        return not self.is_rich and text.wants_colour(sys.stdout)
 
     def print(self, words: str) -> None:
         print(words, flush=True)

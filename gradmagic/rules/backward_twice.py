@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ..graph.flow import Flow, carries
@@ -111,7 +112,7 @@ def _claim(
     repeats = any(v.site == carried.site and v.id > earlier.id for v in flow.values.values())
     not_this = "`retain_graph=True` would only keep the old graph, with outdated weights"
     if same_line and repeats:
-        fix = f"detach it between iterations: `{variable or 'state'} = {variable or 'state'}.detach()`. {not_this}"
+        fix = f"detach it between iterations: `{_detached(variable or 'state')}`. {not_this}"
     elif same_line:
         fix = f"compute it anew in each iteration, or detach it if it is a constant. {not_this}"
     elif "changed" in state or any(use == "step" for use in earlier.uses.values()):
@@ -132,6 +133,13 @@ def _claim(
         after=after[1:] if same_line else after, nodes=[value.id for value in path],
         also_explains=[("pass", backward.id)],
     )  # fmt: skip
+
+
+def _detached(variable: str) -> str:
+    whole = re.sub(r"\[\d+\]$", "", variable)
+    if whole != variable:
+        return f"{whole} = tuple(part.detach() for part in {whole})"
+    return f"{variable} = {variable}.detach()"
 
 
 def _from_before(flow: Flow, failure: Failure, backward: Pass, carried: list[Value]) -> Claim:

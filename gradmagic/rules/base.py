@@ -94,7 +94,11 @@ def to_finding(flow: Flow, rule: Rule, claim: Claim) -> Finding:
 
     before = related((flow.location(each), text) for each, text in claim.before)
     after = related((flow.location(each), text) for each, text in claim.after)
-    callers = related((place, "called from here") for place in flow.site(site).callers[-1:])
+    # Of the calls that led here, the one in the function where the story ends joins the two.
+    end = next((flow.site(each) for each, _ in reversed(claim.after) if each != NOWHERE), None)
+    calls = flow.site(site).callers
+    joining = calls[: max(0, len(calls) - len(end.callers))] if end else calls
+    callers = related((place, "called from here") for place in joining[-1:])
     nodes = [node for node in dict.fromkeys(claim.nodes) if node in flow.values]
     if len(nodes) > _MAX_NODES:
         nodes = nodes[: _MAX_NODES // 2] + nodes[-_MAX_NODES // 2 :]

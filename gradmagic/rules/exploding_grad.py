@@ -49,7 +49,7 @@ def _along_the_graph(flow: Flow) -> Iterator[Claim]:
             "note" if just_scale else "warning",
             f"the gradient of {flow.mention_all(huge)} explodes{flow.when(backward)}: it grows by "
             f"{change.orders:.0f} orders of magnitude on the way, most of all in `{culprit.op}`",
-            (culprit.site, f"{culprit.op} adds {change.culprit_orders:.0f} of them{times}"),
+            (culprit.site, f"{culprit.op} adds {min(change.culprit_orders, change.orders):.0f} of them{times}"),
             "initialise for a gain near 1, add a squashing activation or normalisation, and clip with `clip_grad_norm_`"
             if change.repeats > 1 else "normalise this op's inputs, and keep divisors away from zero",
             culprit, after=[(backward.site, "the backward pass")],

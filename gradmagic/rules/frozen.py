@@ -41,7 +41,8 @@ def check(flow: Flow) -> Iterator[Claim]:
         # Freezing part of a model under one optimizer is ordinary fine-tuning.
         certain = [
             leaf for leaf in used
-            if idle or leaf.requires_grad or (died if group.optimizer is None else not leaf.parameter)
+            if idle or leaf.requires_grad or leaf.flagged_module
+            or (died if group.optimizer is None else not leaf.parameter)
         ]  # fmt: skip
         if certain:
             yield _claim(flow, certain, paths, group.backward, "error")
@@ -74,6 +75,11 @@ def _claim(
     fix = f"call `requires_grad_(True)` on {verb(leaves, 'it', 'them')} before the forward pass"
     if leaf.requires_grad:
         state = f"{they} did not require grad yet during forward"
+    elif leaf.flagged_module:
+        fix = (
+            f"call `{leaf.flagged_module}.requires_grad_(True)`: assigning `requires_grad` on a "
+            "module does not reach its parameters"
+        )
     site, label = leaf.frozen_at, "sets requires_grad to False"
     if site == NOWHERE and path[0].op != EXISTING:
         site, label = path[0].site, "made without requires_grad=True"

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from ..graph import cuts, hidden_cuts, wording
 from ..graph.cuts import Cut
@@ -29,41 +30,41 @@ def check(flow: Flow) -> Iterator[Claim]:
 def _claim(
     flow: Flow, cut: Cut, backward: Pass, severity: Severity, consequence: str, leaves: list[Leaf]
 ) -> Claim:
-    how, value = wording.mechanism(flow, cut.value), cut.value
+    value, path = cut.value, flow.known(cut.path)
     source = flow.mention(cut.source, value.site)
-    message = f"{consequence}: {how} drops the graph of {source}"
-    label = "the graph ends here"
+    graph = "its graph" if consequence.startswith(f"{source} gets") else f"the graph of {source}"
+    message = f"{consequence}: {wording.mechanism(flow, value)} drops {graph}"
+    label, fix = "the graph ends here", wording.repair(flow, cut)
     story: list[Line] = []
     if value.cut == NO_CREATE_GRAPH:
-        message, label = (
-            f"{consequence}: it is built from a gradient that has no graph",
-            "no create_graph=True",
-        )
+        message = f"{consequence}: it is built from a gradient that has no graph"
+        label = "has no create_graph=True"
     elif flow.cut_site(value) != value.site:
         label = "turns the graph off"
         story.append((value.site, f"uses {source} without recording it"))
-    path = flow.known(cut.path)
-    fix = wording.repair(flow, cut)
-    for each in path[2:]:
-        if each.leaf and each.requires_grad and each.op != EXISTING:
-            story.append((each.site, "starts a new graph, which hides the cut"))
-            if each.id in backward.roots:
-                fix += ". Setting `requires_grad` on the loss only hides the error"
-            break
-        if each.inferred:
-            story.append((each.site, "the numbers come back without their history"))
-    inferred = cut.guessed or any(each.inferred for each in path)
-    evidence = [
-        f"{count(len(leaves), 'tensor')} affected: {flow.mention_all(leaves)}" * (len(leaves) > 3),
-        "the way through Python numbers or numpy is inferred from the source" * inferred,
-    ]
-    reached = "fails: its loss has no graph" if backward.failed else "stops short of the cut"
+    returns = [after for before, after in pairwise(path) if before.id in after.inferred]
+    story += [(each.site, "the numbers come back without their history") for each in returns[:1]]
+    restarts = [each for each in path[1:] if each.leaf and each.requires_grad]
+    story += [(each.site, "starts a new graph, which hides the cut") for each in restarts[:1]]
+    if restarts and restarts[0].id in backward.roots:
+        fix += ". Setting `requires_grad` on the loss only hides the error"
+    ending = "fails: its loss has no graph" if backward.failed else "stops short of the cut"
+    story.append((backward.site, ending + flow.when(backward) * (backward.repeat > 1)))
+    evidence = [flow.list_all(leaves)]
+    if cut.guessed or returns:
+        evidence.append("the way through Python numbers or numpy is inferred")
     return Claim(
-        severity, message, (flow.cut_site(value), label), fix, value,
-        after=[*story, (backward.site, reached + flow.when(backward) * (backward.repeat > 1))],
-        evidence=evidence, nodes=cut.path, about=[("leaf", leaf.id) for leaf in leaves],
-        also_explains=[("pass", backward.id)],
-    )  # fmt: skip
+        severity,
+        message,
+        (flow.cut_site(value), label),
+        fix,
+        value,
+        after=story,
+        evidence=evidence,
+        nodes=cut.path,
+        about=[("leaf", leaf.id) for leaf in leaves],
+        also_explains=[("pass", backward.id), *(("made at", each.site) for each in restarts)],
+    )
 
 
 def _losses_without_a_graph(flow: Flow) -> Iterator[Claim]:
@@ -172,7 +173,7 @@ def _hidden(flow: Flow, backward: Pass) -> Iterator[Claim]:
         yield _claim(flow, cut, backward, "error", consequence, behind)
     for cut, term, total in hidden_cuts.dead_terms(flow, backward):
         name = "a term" if term.dtype == "python" else flow.mention(term, total.site)
-        starved = [leaf for leaf in cut.leaves if cuts.is_starved(leaf)]
+        starved = [leaf for leaf in cut.leaves if leaf.optimizers and cuts.is_starved(leaf)]
         consequence = f"{name} is added to {loss} but trains nothing"
         claim = _claim(
             flow, cut, backward, "note" if term.shape else "warning", consequence, starved

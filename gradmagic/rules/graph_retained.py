@@ -13,7 +13,7 @@ def check(flow: Flow) -> Iterator[Claim]:
         holder = f"`{pile.holder}`" if pile.holder else "this line's result"
         latest = flow.values.get(pile.latest)
         is_number = latest is not None and not latest.shape
-        size = pile.saved_bytes
+        size = pile.saved_bytes if pile.saved_bytes >= 2**14 else 0
         amount = f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
         yield Claim(
             # Without a pass in between, the graphs may be meant for a backward in the next cell.

@@ -43,15 +43,12 @@ def _claim(
     name = flow.mention(target, write.site)
     saved = wording.saved_name(flow, saver, target)
     backward = flow.pass_by_id.get(hazard.entered)
-    alias = (
-        f", through {saved}, which shares its memory"
-        if saved != name and saved.startswith("`") and name.startswith("`") and not target.leaf
-        else ""
-    )
+    is_alias = saved != name and saved.startswith("`") and not target.leaf
+    what = f"its memory as {saved}" if is_alias else "it"
     by = f"`{saver.module}`" if flow.site(saver.site).via and saver.module else saver.op
     consequence = "backward fails" if hazard.outcome == "raised" else "a backward pass would fail"
     return Claim(
-        severity, f"{consequence}: {name} is overwritten after {by} saved it{alias}",
+        severity, f"{consequence}: {name} is overwritten after {by} saved {what}",
         (write.site, wording.how_it_writes(flow, write)), wording.out_of_place(flow, write, saver, target), write,
         before=[(write.made_at, "the module that writes is made here"), (saver.site, f"saves {saved} for backward")],
         after=[(backward.site, f"needs the old values{flow.when(backward)}")] if backward else [],

@@ -64,9 +64,10 @@ def _claim(
     origin, end = trail[0], trail[-1]
     kind = "NaN" if origin.nans else "inf"
     size = max(1, math.prod(origin.shape))
-    amount = (
-        f"{origin.nans or origin.infs:,} of {size:,} values {'is' if size == 1 else 'are'} {kind}"
+    share = (
+        f"{origin.nans or origin.infs:,} of {size:,} values are" if size > 1 else "the result is"
     )
+    amount = f"{share} {kind}"
     loss = flow.mention_loss(backward) if backward else flow.mention(end)
     consequence = f"{loss} is {'NaN' if end.nans else 'inf'}{flow.when(backward)}"
     fix = next((f for ops, f in _ADVICE.items() if origin.op.rstrip("_") in ops.split()), "")

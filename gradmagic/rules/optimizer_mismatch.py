@@ -1,103 +1,118 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..graph import cuts
 from ..graph.flow import Flow
-from ..records import NOWHERE, Leaf, Optimizer, Severity, Step
+from ..records import NOWHERE, Leaf, Optimizer, Severity, Step, Value
 from .base import Claim, Line, Rule, gets, verb
 
 
+class Verdict(NamedTuple):
+    """`{them}`, `{they}` and `{optimizer}` are filled in."""
+
+    severity: Severity
+    reason: str
+    fix: str
+    blames_optimizer: bool = False
+
+
+_HIDDEN = Verdict(
+    "error",
+    "a plain list or dict hides {them} from `parameters()`",
+    "use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`",
+)
+_CONVERTED = Verdict(
+    "error",
+    "an op such as `.to()` after `nn.Parameter` gives a plain tensor, which no module registers",
+    "convert first and wrap last: `nn.Parameter(t.to(...))`",
+)
+_OTHER_MODEL = Verdict(
+    "error",
+    "{optimizer} holds other tensors, which this loss does not use",
+    "build the optimizer from the parameters of the model that you run, after any copy",
+    blames_optimizer=True,
+)
+_IN_FORWARD = Verdict(
+    "error", "forward creates {them} after {optimizer} was built", "create parameters in `__init__`"
+)
+_LATE = Verdict(
+    "error",
+    "{they} came into the model after {optimizer} was built",
+    "build the optimizer again once the model is complete, or call `add_param_group`",
+)
+_LOOSE = Verdict("warning", "no optimizer holds {them}", "give {them} to the optimizer too", True)
+_SUBSET = Verdict(
+    "note",
+    "no optimizer holds {them}",
+    "give {them} to the optimizer too, or save the work with `requires_grad_(False)`",
+    blames_optimizer=True,
+)
+
+
 def check(flow: Flow) -> Iterator[Claim]:
-    recording, done = flow.recording, set()
-    for step in recording.steps:
-        backward, optimizer = (
-            flow.pass_by_id.get(step.last_pass),
-            recording.optimizers.get(step.optimizer),
-        )
-        if backward is None or optimizer is None or (optimizer.id, backward.site) in done:
+    done = set()
+    for step in flow.recording.steps:
+        backward = flow.pass_by_id.get(step.last_pass)
+        optimizer = flow.recording.optimizers.get(step.optimizer)
+        if backward is None or optimizer is None:
             continue
-        done.add((optimizer.id, backward.site))
         missed = [
-            leaf for leaf in flow.known_leaves(backward.leaves)
-            if not leaf.updated and not leaf.applied and (leaf.parameter or not optimizer.useful_steps)
-        ]  # fmt: skip
-        groups: dict[tuple[Severity, str, str], list[Leaf]] = {}
+            leaf
+            for leaf in flow.known_leaves(backward.leaves)
+            if not (leaf.updated or leaf.applied) and (optimizer.id, leaf.id) not in done
+        ]
+        done.update((optimizer.id, leaf.id) for leaf in missed)
+        # Held, never reached and never used: what the missed tensors have replaced.
+        orphans = [
+            leaf
+            for leaf in flow.known_leaves(optimizer.leaves if missed else ())
+            if cuts.is_starved(leaf) and leaf.first_use == NOWHERE
+        ]
+        groups: dict[Verdict, list[Leaf]] = {}
         for leaf in missed:
-            if verdict := _judge(flow, leaf, optimizer):
+            if verdict := _judge(flow, leaf, optimizer, orphans):
                 groups.setdefault(verdict, []).append(leaf)
         for verdict, leaves in groups.items():
-            yield _claim(flow, leaves, optimizer, step, *verdict)
+            yield _claim(flow, leaves, optimizer, step, verdict, orphans)
 
 
-def _judge(flow: Flow, leaf: Leaf, optimizer: Optimizer) -> tuple[Severity, str, str] | None:
-    """How sure it is that the leaf was meant to train, why it is missed, and what to do."""
-    held = flow.known_leaves(optimizer.leaves)
-    orphans = [each for each in held if cuts.is_starved(each) and each.first_use == NOWHERE]
+def _judge(flow: Flow, leaf: Leaf, optimizer: Optimizer, orphans: list[Leaf]) -> Verdict | None:
     if leaf.optimizers:
         other = flow.recording.optimizers.get(leaf.optimizers[-1])
-        if other is None or other.steps or leaf.cleared_at == NOWHERE or leaf.passes < 2:
+        if other is None or other.steps or leaf.passes < 2:
             return None
-        return "note", f"{flow.mention_optimizer(other)} never steps", "call its `step()` too"
-    if leaf.unregistered and not leaf.owned:
-        return (
-            "error",
-            "a plain list or dict hides {them} from `parameters()`",
-            "use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`",
+        return Verdict(
+            "note", f"{flow.mention_optimizer(other)} never steps", "call its `step()` too"
         )
-    if leaf.parameter and not leaf.names and not leaf.owned:
-        converted = [
-            v for state in flow.known(flow.states([leaf])) for v in flow.consumers(state) if v.names
-        ]
-        if (
-            converted
-            and len(flow.consumers(flow.values[leaf.value])) == 1
-            and leaf.passes >= leaf.summed > 0
-            and converted[0].step == 0
-        ):
-            return (
-                "error",
-                f"only the result of an op on it, {flow.mention(converted[0])}, was kept",
-                "convert first and wrap last: `nn.Parameter(t.to(...))`",
-            )
-    if not optimizer.useful_steps and len(orphans) == len(held):
-        return (
-            "error",
-            "{optimizer} holds other tensors, which this loss does not use",
-            "build the optimizer from the parameters of the model that you run, after any copy or replacement",
-        )
+    if len(orphans) == len(optimizer.leaves):
+        return _OTHER_MODEL
     if not leaf.parameter:
         return None
-    made_at = flow.site(leaf.site)
-    if leaf.site != NOWHERE and made_at.scope == "forward" and leaf.id > optimizer.id:
-        return (
-            "error",
-            "forward creates {them} anew, after the optimizer was built",
-            "create parameters in `__init__`",
-        )
-    shapes = {flow.values[each.value].shape[1:] for each in orphans if not each.owned}
-    if leaf.owned and (
-        shapes
-        or (leaf.site != NOWHERE and leaf.id > optimizer.id and _shares_a_model(flow, leaf, held))
-    ):
-        return (
-            "error",
-            "{they} joined the model after {optimizer} was built",
-            "build the optimizer after the model is complete, or call `add_param_group`",
-        )
+    if leaf.unregistered and not leaf.owned:
+        return _HIDDEN
+    if _kept_result(flow, leaf) is not None:
+        return _CONVERTED
+    is_late = leaf.site != NOWHERE and leaf.id > optimizer.id
+    if is_late and flow.site(leaf.site).scope == "forward":
+        return _IN_FORWARD
+    models = {cuts.owner(flow, each) for each in flow.known_leaves(optimizer.leaves)}
+    replaces = any(not each.owned for each in orphans)
+    if leaf.owned and cuts.owner(flow, leaf) in models and (is_late or replaces):
+        return _LATE
     if leaf.wanted:
         return None
-    if not leaf.owned and leaf.names:
-        return "warning", "no optimizer holds {them}", "add {them} to the optimizer's parameters"
-    return (
-        "note",
-        "no optimizer holds {them}",
-        "add {them} to the optimizer, or save the work with `requires_grad_(False)`",
-    )
+    return _LOOSE if leaf.names and not leaf.owned else _SUBSET
 
 
-def _shares_a_model(flow: Flow, leaf: Leaf, held: list[Leaf]) -> bool:
-    return cuts.owner(flow, leaf) in {cuts.owner(flow, each) for each in held}
+def _kept_result(flow: Flow, leaf: Leaf) -> Value | None:
+    """The one tensor that the user has of a parameter which has no name or module itself."""
+    if leaf.names or leaf.owned:
+        return None
+    results = flow.consumers(flow.values[leaf.value])
+    return results[0] if len(results) == 1 and results[0].names else None
 
 
 def _claim(
@@ -105,38 +120,45 @@ def _claim(
     leaves: list[Leaf],
     optimizer: Optimizer,
     step: Step,
-    severity: Severity,
-    reason: str,
-    fix: str,
+    verdict: Verdict,
+    orphans: list[Leaf],
 ) -> Claim:
+    leaf, them = leaves[0], verb(leaves, "it", "them")
     words = {
-        "{them}": verb(leaves, "it", "them"),
-        "{they}": verb(leaves, "it", "they"),
-        "{optimizer}": flow.mention_optimizer(optimizer),
+        "them": them,
+        "they": verb(leaves, "it", "they"),
+        "optimizer": flow.mention_optimizer(optimizer),
     }
-    for blank, word in words.items():
-        reason, fix = reason.replace(blank, word), fix.replace(blank, word)
-    leaf = leaves[0]
-    lines: list[Line] = [
-        (leaf.site, "made here"),
-        (optimizer.site, "the optimizer is built here"),
-        (step.site, f"does not update {words['{them}']}"),
+    subject = flow.mention_all(leaves)
+    if verdict is _CONVERTED and (result := _kept_result(flow, leaf)) is not None:
+        subject, leaves = f"the parameter behind {flow.mention(result)}", leaves[:1]
+    made: list[Line] = [(leaf.site, f"makes {them}"), (optimizer.site, "builds the optimizer")]
+    lines = [
+        *(made[::-1] if verdict.blames_optimizer else made),
+        (step.site, f"does not update {them}"),
     ]
-    if "holds" in reason and optimizer.site != NOWHERE and not leaf.id > optimizer.id:
-        lines[:2] = lines[1::-1]
-    known = [line for line in lines if line[0] != NOWHERE]
-    orphans = [
-        x
-        for x in flow.known_leaves(optimizer.leaves)
-        if cuts.is_starved(x) and x.first_use == NOWHERE
-    ]
+    at, *after = (line for line in lines if line[0] != NOWHERE)
+    is_error = verdict.severity == "error"
+    reason, fix = (
+        re.sub(r"\{(them|they|optimizer)\}", lambda m: words[m[1]], text) for text in verdict[1:3]
+    )
     return Claim(
-        severity,
-        f"{flow.mention_all(leaves)} {gets(leaves)} a gradient that is never applied: {reason}",
-        known[0], fix, step, after=known[1:], nodes=[each.value for each in leaves],
-        about=[("unheld", each.id) for each in leaves] + [("pass", step.last_pass)] * (not optimizer.useful_steps) if severity != "error" or optimizer.useful_steps else [("pass", step.last_pass)],
-        also_explains=[("optimizer", optimizer.id), *(("leaf", each.id) for each in orphans)] * (severity == "error"),
-    )  # fmt: skip
+        verdict.severity,
+        f"{subject} {gets(leaves)} a gradient that is never applied: {reason}",
+        at,
+        fix,
+        step,
+        before=[(leaf.first_use, f"uses {them}")] * (not after),
+        after=after,
+        evidence=[flow.list_all(leaves)],
+        nodes=[each.value for each in leaves],
+        about=[
+            ("made at", each.site) if each.site != NOWHERE else ("unheld", each.id)
+            for each in leaves
+        ],
+        also_explains=[("optimizer", optimizer.id), *(("leaf", x.id) for x in orphans)] * is_error,
+        unless_explained=[("pass", step.last_pass)] * (not optimizer.useful_steps),
+    )
 
 
 RULE = Rule(

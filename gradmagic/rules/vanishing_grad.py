@@ -41,7 +41,7 @@ def check(flow: Flow) -> Iterator[Claim]:
             "note" if weighted else "warning",
             f"the gradient of {flow.mention_all(leaves)} is too small to learn from: it shrinks by "
             f"{-change.orders:.0f} orders of magnitude on the way, most of all in `{culprit.op}`",
-            (culprit.site, f"{culprit.op} takes {-change.culprit_orders:.0f} of them{times}"),
+            (culprit.site, f"{culprit.op} takes {-max(change.culprit_orders, change.orders):.0f} of them{times}"),
             _fix(culprit.op, in_one_op), culprit, after=[(backward.site, "the backward pass")],
             evidence=[f"its norm falls from {change.start:.3g} to {change.end:.3g}"],
             nodes=[value.id for value in change.trail], about=[("leaf", leaf.id) for leaf in leaves],

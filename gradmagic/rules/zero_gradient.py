@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ..graph import trails, wording
-from ..graph.flow import Flow, count
+from ..graph.flow import Flow
 from ..records import Leaf, Pass, Severity, Value
 from .base import Claim, Rule, gets
 
@@ -38,6 +38,8 @@ def check(flow: Flow) -> Iterator[Claim]:
     for backward, trail, leaves in by_line.values():
         if verdict := _judge(flow, backward, trail[-1], trail[-2], leaves):
             severity, reason, fix = verdict
+            if severity == "note" and flow.recording.error:
+                continue  # the run ended before the zero could recover
             killer = trail[-1]
             passes = max(leaf.passes for leaf in leaves)
             yield Claim(
@@ -46,7 +48,7 @@ def check(flow: Flow) -> Iterator[Claim]:
                 (killer.site, "takes a gradient and passes back zeros"), fix, killer,
                 after=[(backward.site, "fills .grad with zeros")],
                 evidence=[f"the gradient has norm {backward.grads[killer.id]:.3g} at the result of "
-                          f"{killer.op} and 0 before it" + f", in all {count(passes, 'pass', 'passes')}" * (passes > 1)],
+                          f"{killer.op} and 0 before it" + ", in every pass" * (passes > 1)],
                 nodes=[v.id for v in trail + trails.main_trail(flow, backward, killer)],
                 about=[("leaf", leaf.id) for leaf in leaves],
             )  # fmt: skip

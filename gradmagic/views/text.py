@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from typing import TextIO
 
 from ..graph.flow import count, number
 from ..graph.gradient_rows import GradRow
@@ -15,17 +17,22 @@ _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36", "bold": "1", "di
 _CONTROL = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)], "\N{REPLACEMENT CHARACTER}")
 
 
-def render(report: Report, colour: bool = False, lists: bool = True) -> str:
+def render(report: Report, colour: bool = False) -> str:
     parts = ["\n".join(filter(None, [_paint(report.headline, "bold", colour), report.notice]))]
     if report.findings:
         parts.append(render_findings(report.findings, colour, fold_notes=True))
-    if lists and not report.is_empty:
+    if not report.is_empty:
         parts += _lists(report, colour)
-    if report.gaps:
-        parts.append(
-            "\n".join([_paint("Not seen", "bold", colour), *(f"  {g}" for g in report.gaps)])
-        )
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, [*parts, render_gaps(report.gaps, colour)]))
+
+
+def render_gaps(gaps: Sequence[str], colour: bool = False) -> str:
+    lines = [_paint("Not seen", "bold", colour), *(f"  {_paint(gap, '', colour)}" for gap in gaps)]
+    return "\n".join(lines) if gaps else ""
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def render_findings(

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 torch.manual_seed(0)
 
-folder = tempfile.mkdtemp()
-pathlib.Path(folder, "equilibrium.py").write_text('''
+_folder = tempfile.mkdtemp()
+pathlib.Path(_folder, "equilibrium.py").write_text('''
 import torch
 
 def iterate(f, z):
@@ -30,7 +30,7 @@ def solve(f, start):
     z.register_hook(lambda g: iterate(lambda v: g + pull(v), g))
     return z
 ''')
-sys.path.insert(0, folder)
+sys.path.insert(0, _folder)
 equilibrium = importlib.import_module("equilibrium")
 inject, recur = nn.Linear(3, 5), nn.Linear(5, 5, bias=False)
 x, y = torch.randn(6, 3), torch.rand(6, 5)

@@ -8,8 +8,8 @@ import tempfile
 import torch
 torch.manual_seed(0)
 
-folder = tempfile.mkdtemp()
-pathlib.Path(folder, "filters.py").write_text('''
+_folder = tempfile.mkdtemp()
+pathlib.Path(_folder, "filters.py").write_text('''
 import numpy as np
 import torch
 
@@ -25,7 +25,7 @@ class Correlate(torch.autograd.Function):
         both = np.convolve(upstream, taps), np.correlate(signal, upstream)
         return tuple(map(torch.from_numpy, both))
 ''')
-sys.path.insert(0, folder)
+sys.path.insert(0, _folder)
 filters = importlib.import_module("filters")
 signal, taps = torch.randn(12, requires_grad=True), torch.randn(3, requires_grad=True)
 # %% trace

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 torch.manual_seed(0)
 
-folder = tempfile.mkdtemp()
-pathlib.Path(folder, "explain.py").write_text('''
+_folder = tempfile.mkdtemp()
+pathlib.Path(_folder, "explain.py").write_text('''
 import torch
 
 def attribute(score, x, steps=16):
@@ -18,7 +18,7 @@ def attribute(score, x, steps=16):
         score((k + 0.5) / steps * x.detach() + offset).backward()
     return (x.detach() * offset.grad / steps).numpy()
 ''')
-sys.path.insert(0, folder)
+sys.path.insert(0, _folder)
 explain = importlib.import_module("explain")
 words = nn.Embedding(10, 4)
 reader = nn.Sequential(nn.Flatten(0), nn.Linear(12, 6), nn.Tanh(), nn.Linear(6, 2)).eval()

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 torch.manual_seed(0)
 
-folder = tempfile.mkdtemp()
-pathlib.Path(folder, "looping.py").write_text('''
+_folder = tempfile.mkdtemp()
+pathlib.Path(_folder, "looping.py").write_text('''
 import torch
 
 def fit(model, batches, prepare):
@@ -20,7 +20,7 @@ def fit(model, batches, prepare):
         torch.nn.functional.mse_loss(model(prepare(x)), y).backward()
         opt.step()
 ''')
-sys.path.insert(0, folder)
+sys.path.insert(0, _folder)
 looping = importlib.import_module("looping")
 
 table = np.random.default_rng(0).normal(size=(16, 4)).astype("float32")

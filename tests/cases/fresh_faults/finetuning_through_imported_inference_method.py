@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 torch.manual_seed(0)
 
-folder = tempfile.mkdtemp()
-pathlib.Path(folder, "sentences.py").write_text('''
+_folder = tempfile.mkdtemp()
+pathlib.Path(_folder, "sentences.py").write_text('''
 import torch
 from torch import nn
 
@@ -27,7 +27,7 @@ class Encoder(nn.Module):
         """Embed a corpus for search."""
         return torch.cat([self(chunk) for chunk in ids.split(4)])
 ''')
-sys.path.insert(0, folder)
+sys.path.insert(0, _folder)
 encoder, head = importlib.import_module("sentences").Encoder(), nn.Linear(8, 2)
 ids, labels = torch.randint(40, (8, 5)), torch.randint(2, (8,))
 # %% trace

@@ -1,0 +1,154 @@
+"""Cost of tracing, as a ratio to plain PyTorch in the same run, on one thread.
+
+python benchmarks/bench.py [WORK ...]      WORK: a row of the table, "scaling" or "load"
+
+Times are CPU times of alternating runs in one process; the ratio is the median over the pairs.
+Peak memory needs a process for each tool, and so does torchlens, which leaves torch patched.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GRADMAGIC_STRICT"] = "1"
+
+import torch
+import workloads
+
+import gradmagic
+
+ROUNDS = {"transformer": 15, "mlp": 25, "tiny_ops": 25, "long_mlp": 3, "distilgpt2": 5}
+WITH_TORCHLENS = ("transformer", "mlp")
+
+
+def plain(run):
+    run()
+
+
+def traced(run):
+    with gradmagic.trace() as trace:
+        run()
+    alarms = [finding for finding in trace.findings if finding.severity != "note"]
+    assert not alarms, str(trace)
+
+
+def anomaly(run):
+    with torch.autograd.detect_anomaly():
+        run()
+
+
+def torchlens(run):
+    import torchlens
+
+    def call(model, x, loss_of):
+        log = torchlens.trace(model, x, save_grads=True)
+        log.log_backward(loss_of(log[log.output_layers[0]].out))
+
+    run(call)
+
+
+TOOLS = {tool.__name__: tool for tool in (plain, traced, anomaly, torchlens)}
+
+
+def seconds(tool, run):
+    start = time.process_time()
+    TOOLS[tool](run)
+    return time.process_time() - start
+
+
+def time_work(work, *tools):
+    run = getattr(workloads, work)()
+    for tool in ("plain", *tools):
+        seconds(tool, workloads.mlp() if work == "long_mlp" else run)
+    rounds = [{tool: seconds(tool, run) for tool in ("plain", *tools)} for _ in range(ROUNDS[work])]
+    ratios = {
+        tool: statistics.median(each[tool] / each["plain"] for each in rounds) for tool in tools
+    }
+    return {"plain": statistics.median(each["plain"] for each in rounds), **ratios}
+
+
+def time_torchlens(work):
+    run = getattr(workloads, work)()
+    base = statistics.median(seconds("plain", run) for _ in range(5))
+    return statistics.median(seconds("torchlens", run) for _ in range(3)) / base
+
+
+def peak_memory(work, tool, *size):
+    run = getattr(workloads, work)(*map(int, size))
+    if work != "long_mlp":
+        run()  # the optimizer's state exists from the second step on
+    TOOLS[tool](run)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def time_per_op(ops):
+    run = workloads.tiny_ops(int(ops) // 3)
+    traced(workloads.tiny_ops(10))
+    return [seconds(tool, run) / int(ops) * 1e6 for tool in ("plain", "traced")]
+
+
+def apart(function, *args):
+    """Call a function of this file in a fresh process."""
+    command = [sys.executable, __file__, "--call", function.__name__, *map(str, args)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def table(works):
+    print(
+        "| Work | Plain | gradmagic | Anomaly mode | torchlens | Peak memory, plain | gradmagic |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for work in works:
+        times, lens = apart(time_work, work, "traced", "anomaly"), ""
+        if work in WITH_TORCHLENS and importlib.util.find_spec("torchlens"):
+            lens = "failed"
+            with contextlib.suppress(subprocess.CalledProcessError):
+                lens = f"{apart(time_torchlens, work):.1f}×"
+        base, peak = (apart(peak_memory, work, tool) for tool in ("plain", "traced"))
+        print(
+            f"| {work} | {times['plain'] * 1e3:,.0f} ms | {times['traced']:.2f}× | "
+            f"{times['anomaly']:.2f}× | {lens} | {base:,.0f} MiB | {peak / base:.2f}× |",
+            flush=True,
+        )
+
+
+def scaling():
+    for ops in (5_000, 50_000, 500_000):
+        base, cost = apart(time_per_op, ops)
+        print(f"{ops:,} ops: {cost:.0f} µs each, plain {base:.0f} µs", flush=True)
+    short, long = (apart(peak_memory, "mlp", "traced", steps) for steps in (200, 2000))
+    print(f"peak memory: {short:.0f} MiB for 200 steps, {long:.0f} MiB for 2,000")
+
+
+def load():
+    code = (
+        "import time, torch, IPython; shell = IPython.InteractiveShell.instance(); "
+        "start = time.perf_counter(); shell.run_line_magic('load_ext', 'gradmagic'); "
+        "print(time.perf_counter() - start)"
+    )
+    runs = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    print(f"%load_ext gradmagic: {statistics.median(runs):.2f} s")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if sys.argv[1:2] == ["--call"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    else:
+        chosen = sys.argv[1:] or [*ROUNDS, "scaling", "load"]
+        if works := [work for work in chosen if work in ROUNDS]:
+            table(works)
+        for extra in (scaling, load):
+            if extra.__name__ in chosen:
+                extra()

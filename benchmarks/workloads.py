@@ -1,0 +1,68 @@
+"""The work that bench.py times. Each function builds its model and returns what to run."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    x, y = torch.randn(8, 128, 256), torch.randn(8, 128, 256)
+    return training(model, optimizer, x, lambda out: F.mse_loss(out, y), 1)
+
+
+def mlp(steps=10):
+    model = nn.Sequential(
+        nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    x, y = torch.randn(128, 784), torch.randint(10, (128,))
+    return training(model, optimizer, x, lambda out: F.cross_entropy(out, y), steps)
+
+
+def long_mlp():
+    return mlp(2000)
+
+
+def tiny_ops(repeats=1000):
+    w = torch.full((8,), 0.5, requires_grad=True)
+
+    def run(call=None):
+        w.grad = None
+        h = torch.ones(8)
+        for _ in range(repeats):
+            h = torch.tanh(h * w + 1)
+        h.sum().backward()
+
+    return run
+
+
+def distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    ids = torch.randint(50257, (4, 128))
+
+    def loss_of(out):
+        return F.cross_entropy(out.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+    return training(model, optimizer, ids, loss_of, 1)
+
+
+def training(model, optimizer, x, loss_of, steps):
+    def run(call=None):
+        """`call` lets a tool that wraps the model run forward and backward its own way."""
+        for _ in range(steps):
+            optimizer.zero_grad()
+            if call is None:
+                out = model(x)
+                loss = loss_of(out)
+                loss.backward()
+            else:
+                call(model, x, loss_of)
+            optimizer.step()
+
+    return run
