@@ -1,12 +1,111 @@
-"""The report as one page that works offline."""
+"""The inspector as one page that works offline. With no kernel to ask, it carries its answers."""
 
 from __future__ import annotations
 
 import html
+import json
+import math
+from collections import deque
 
 from ..report import Report
-from . import text
+from . import assets, layout, static_copy
+from .answers import Answers
+from .tables import TABLES
+from .wire import Json
+
+_MAX_TENSORS = 4000
+_MAX_SCENES = 200
+_MAX_PASSES = 40
+_MAX_GRADIENTS = 100
+_MAX_ELEMENTS = 30_000_000  # of all gradients that are summarised
+_SEARCH_STEPS = 500_000  # one `why` may visit every node, so a large graph gets few
+_LAYOUT_SECONDS = 5.0
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>{title}</title>
+<style>{styles}</style>
+</head>
+<body>
+<div class="gm-page">{static}</div>
+<script>(() => {{
+"use strict";
+{script}
+openPage(document.currentScript.previousElementSibling, {answers});
+}})();</script>
+</body>
+</html>
+"""
 
 
 def render(report: Report) -> str:
-    return f"<!doctype html><meta charset=utf-8><pre>{html.escape(text.render(report))}</pre>"
+    answers = Answers(report)
+    scenes = layout.arrange(_scenes(answers), _LAYOUT_SECONDS)
+    nodes = _nodes(report, scenes)
+    explained = max(8, _SEARCH_STEPS // (len(report.flow.values) + 1))
+    passes = range(len(report.flow.passes))
+    if len(passes) > _MAX_PASSES:
+        passes = passes[-_MAX_PASSES:]
+    stored = {
+        "summary": answers.summary(),
+        "source": answers.source(),
+        "steps": answers.steps(),
+        "layers": {"latest": answers.layers(), **{str(n): answers.layers(n) for n in passes}},
+        "rows": {key: answers.rows(key) for key in TABLES},
+        "scenes": scenes,
+        "tensor": {node: answers.tensor(node) for node in nodes},
+        "why": {node: answers.why(node) for node in nodes[:explained]},
+        "values": _values(answers, nodes),
+    }
+    return _PAGE.format(
+        title=html.escape(report.headline),
+        styles=assets.styles(),
+        static=static_copy.render(answers, scene=scenes[0]),
+        script=assets.script("page.js"),
+        # With no "<" left, no text can end the script.
+        answers=json.dumps(stored, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _scenes(answers: Answers) -> list[Json]:
+    """The whole graph, each finding's path, each fold of the first view, and each group."""
+    scenes = answers.scenes
+    whole = scenes.of_group()
+    findings = [n for n, each in enumerate(answers.report.findings) if each.nodes]
+    stored = [whole, *map(scenes.of_finding, findings[: _MAX_SCENES // 4])]
+    stored += [scenes.of_group(0, [frame["group"]]) for frame in whole["frames"]]
+    queue = deque(scenes.folds.root.groups)
+    while queue and len(stored) < _MAX_SCENES:
+        group = queue.popleft()
+        stored.append(scenes.of_group(group.id))
+        queue += group.groups
+    return stored
+
+
+def _nodes(report: Report, scenes: list[Json]) -> list[int]:
+    """The tensors that the page can tell of, those most likely to be asked for first."""
+    values = report.flow.values
+    ranked = [
+        *(node for each in report.findings for node in (*each.nodes[:8], *each.nodes[-8:])),
+        *(row.node for table in TABLES.values() for row in table.telling(report, 100)),
+        *(box["node"] for scene in scenes for box in scene["boxes"] if "node" in box),
+        *(row.node for table in TABLES.values() for row in table.telling(report, 1000)),
+        *reversed(values),
+    ]
+    return [node for node in dict.fromkeys(ranked) if node in values][:_MAX_TENSORS]
+
+
+def _values(answers: Answers, nodes: list[int]) -> dict[int, Json | None]:
+    found: dict[int, Json | None] = {}
+    elements, gradients = _MAX_ELEMENTS, _MAX_GRADIENTS
+    for node in nodes:
+        size = math.prod(answers.report.flow.values[node].shape)
+        if size <= elements and gradients:
+            found[node] = answers.values(node)
+            if found[node] is not None:
+                elements, gradients = elements - size, gradients - 1
+    return found

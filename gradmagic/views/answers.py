@@ -1,0 +1,178 @@
+"""All that the front end may ask about a report. The widget asks live; the page asks ahead."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+from ..graph.flow import number
+from ..records import EXISTING, Finding, Pass, Related
+from ..report import Report
+from . import gradient_values, gutter, layout, series, wire
+from .scenes import Scenes
+from .tables import TABLES
+from .wire import Json
+
+QUESTIONS = frozenset(
+    ("summary", "rows", "source", "tensor", "why", "values", "scene", "search", "steps", "layers")
+)
+ROWS_AT_ONCE = 1000
+_MAX_MATCHES = 200
+_DECADES = (4, 12)  # the least and the most that the colour scale spans
+
+
+class Answers:
+    def __init__(self, report: Report) -> None:
+        self.report, self._flow = report, report.flow
+        self._norms = wire.Norms(report.flow)
+
+    @cached_property
+    def scenes(self) -> Scenes:
+        return Scenes(self.report, self._norms)
+
+    def ask(self, question: str, arguments: Json) -> Any:
+        if question not in QUESTIONS:
+            raise ValueError(f"The inspector has no question {question!r}.")
+        return getattr(self, question)(**arguments)
+
+    def summary(self) -> Json:
+        report = self.report
+        return {
+            "verdict": "no tensor operations ran" if report.is_empty else report.verdict,
+            "totals": report.totals,
+            "notice": report.notice,
+            "gaps": report.gaps,
+            "findings": [self._finding(each) for each in report.findings],
+            "tables": [
+                {
+                    "key": table.key,
+                    "title": table.title,
+                    "empty": table.empty,
+                    "columns": [{"title": each.title, "kind": each.kind} for each in table.columns],
+                    "count": len(table.rows(report)),
+                }
+                for table in TABLES.values()
+            ],
+            "passes": [self._pass(each) for each in self._flow.passes],
+            "scale": self._scale(),
+        }
+
+    def rows(self, table: str, words: str = "", sort: int = -1, descending: bool = False) -> Json:
+        return TABLES[table].page(self.report, ROWS_AT_ONCE, words, sort, descending)
+
+    def source(self) -> list[Json]:
+        return gutter.annotated_sources(self.report, self._norms)
+
+    def tensor(self, node: int) -> Json:
+        flow, value = self._flow, self._flow.values[node]
+        leaf = flow.leaves.get(value.leaf)
+        site = leaf.first_use if leaf and value.site < 0 else value.site
+        location = flow.location(site)
+        return {
+            "node": node,
+            "leaf": value.leaf,
+            "title": flow.title(leaf or value),
+            "op": "" if value.op == EXISTING else value.op,
+            "type": f"{value.dtype}{wire.shape(value.shape)}",
+            "device": value.device,
+            "module": value.module,
+            "place": {"file": location.file, "line": location.line},
+            "grads": self._norms.of(value),
+            "groups": [group.id for group in self.scenes.folds.around(node)],
+        }
+
+    def why(self, node: int) -> Json:
+        explanation = self.report.why(node)
+        return {
+            "summary": explanation.summary,
+            "story": [
+                wire.story_line(each, each.location == explanation.location)
+                for each in explanation.path
+            ],
+            "details": list(explanation.details),
+        }
+
+    def values(self, node: int) -> Json | None:
+        gradient = self.report.gradient(node)
+        return None if gradient is None else gradient_values.describe(gradient)
+
+    def scene(
+        self,
+        root: int = 0,
+        toggled: list[int] | None = None,
+        finding: int | None = None,
+        unfold: int | None = None,
+        reveal: int | None = None,
+    ) -> Json:
+        scenes, toggled = self.scenes, toggled or []
+        if finding is not None:
+            scene = scenes.of_finding(finding)
+        elif unfold is not None:
+            scene = scenes.unfolding(root, toggled, [scenes.folds.groups[unfold]])
+        elif reveal is not None:
+            scene = scenes.revealing(reveal, root, toggled)
+        else:
+            scene = scenes.of_group(root, toggled)
+        return layout.arrange([scene])[0]
+
+    def search(self, words: str) -> list[int]:
+        """Nodes whose name, op or module has these words; whole names first."""
+        flow, words = self._flow, words.lower()
+        exact, partial = [], []
+        for value in flow.values.values():
+            names = [name.text.lower() for name in flow.leaves.get(value.leaf, value).names]
+            if words in names:
+                exact.append(value.id)
+            elif any(words in each for each in (*names, value.op.lower(), value.module.lower())):
+                partial.append(value.id)
+        return [*reversed(exact), *partial][:_MAX_MATCHES]
+
+    def steps(self) -> list[Json]:
+        return series.by_pass(self._flow)
+
+    def layers(self, backward: int | None = None) -> Json:
+        return series.by_layer(self.report, backward)
+
+    def _finding(self, finding: Finding) -> Json:
+        flow = self._flow
+        story = [wire.story_line(each, False) for each in finding.related]
+        primary = wire.story_line(Related(finding.location, finding.label), True)
+        story.insert(finding.position, primary)
+        path = flow.known(finding.nodes)
+        here = [v for v in path if flow.location(flow.cut_site(v)) == finding.location]
+        chosen = [value for value in here if value.cut] or here or path
+        return {
+            "rule": finding.rule,
+            "severity": finding.severity,
+            "message": finding.message,
+            "story": story,
+            "evidence": list(finding.evidence),
+            "fix": finding.fix,
+            "node": chosen[0].id if chosen else None,
+        }
+
+    def _pass(self, backward: Pass) -> Json:
+        flow = self._flow
+        repeats = any(each.site == backward.site and each.repeat > 1 for each in flow.passes)
+        parts = [
+            f"step {backward.repeat:,}" if repeats else "",
+            str(flow.location(backward.site)),
+            "" if backward.loss is None else f"loss {number(backward.loss)}",
+            "failed" if backward.failed else "",
+        ]
+        roots = flow.known(backward.roots)
+        return {"label": " · ".join(filter(None, parts)), "root": roots[0].id if roots else None}
+
+    def _scale(self) -> list[float]:
+        """The powers of ten between which the colours run."""
+        norms = [
+            norm
+            for backward in self._flow.passes
+            for found in (backward.grads, backward.leaves)
+            for norm in found.values()
+            if 0 < norm < math.inf
+        ]
+        high = math.ceil(math.log10(max(norms, default=1)))
+        span = high - math.floor(math.log10(min(norms, default=1)))
+        return [high - min(max(span, _DECADES[0]), _DECADES[1]), high]

@@ -1,0 +1,91 @@
+"""The numbers behind the Flow tab: gradient norms by layer, by op and by pass."""
+
+from __future__ import annotations
+
+import math
+
+from ..graph.flow import Flow
+from ..records import Pass, Point
+from ..report import Report
+from . import wire
+from .wire import Json
+
+_MAX_POINTS = 300
+_MAX_LINES = 4
+
+
+def by_pass(flow: Flow) -> list[Json]:
+    """One line for each `backward` in the code, so that a GAN's two losses stay apart."""
+    kept = {(each.site, each.repeat): index for index, each in enumerate(flow.passes)}
+    lines: dict[int, list[Point]] = {}
+    for point in flow.recording.series:
+        lines.setdefault(point.site, []).append(point)
+    if all(len(points) < 2 for points in lines.values()):
+        return []
+    longest = sorted(lines, key=lambda site: -len(lines[site]))[:_MAX_LINES]
+    return [
+        {
+            "title": f"{flow.location(site)}  {flow.location(site).source}",
+            "points": [_pass_point(point, kept.get((site, point.repeat))) for point in points],
+        }
+        for site, points in lines.items()
+        if site in longest and len(points) > 1
+    ]
+
+
+def _pass_point(point: Point, index: int | None) -> Json:
+    unreadable = any(norm < 0 for norm in point.norms)
+    return {
+        "x": point.repeat,
+        "label": f"step {point.repeat:,}",
+        "norm": "unreadable" if unreadable else wire.norm(point.norm),
+        "loss": None if point.loss is None else wire.real(point.loss),
+        "pass": index,
+    }
+
+
+def by_layer(report: Report, index: int | None) -> Json:
+    """Leaves in the order of their first use, and intermediate tensors in the order of making."""
+    flow = report.flow
+    passes = flow.passes if index is None else [flow.passes[index]]
+    latest = {leaf: norm for backward in passes for leaf, norm in backward.leaves.items()}
+    first_use: dict[int, int] = {}
+    for value in flow.values.values():
+        for source in value.inputs:
+            first_use.setdefault(source, value.id)
+    leaves = []
+    for row in report.leaves:
+        leaf = flow.values[row.node].leaf
+        uses = [first_use[n] for n in flow.states([flow.leaves[leaf]]) if n in first_use]
+        if uses or leaf in latest:
+            point = {"label": row.name, "node": row.node, "norm": wire.norm(latest.get(leaf))}
+            leaves.append((min(uses, default=math.inf), point))
+    return {
+        "leaves": _thinned([point for _, point in sorted(leaves, key=lambda each: each[0])]),
+        "ops": _ops(flow, passes[-1]) if passes else [],
+    }
+
+
+def _ops(flow: Flow, backward: Pass) -> list[Json]:
+    values = flow.known(sorted(backward.grads))
+    stride = math.ceil(len(values) / _MAX_POINTS) or 1
+    points = []
+    for start in range(0, len(values), stride):
+        # The largest of each stretch, so that no NaN or spike is lost.
+        value = max(values[start : start + stride], key=lambda v: _size(backward.grads[v.id]))
+        norm = wire.norm(backward.grads[value.id])
+        points.append({"label": flow.title(value), "node": value.id, "norm": norm})
+    return points
+
+
+def _thinned(points: list[Json]) -> list[Json]:
+    stride = math.ceil(len(points) / _MAX_POINTS) or 1
+    stretches = (points[start : start + stride] for start in range(0, len(points), stride))
+    return [
+        max(stretch, key=lambda p: p["norm"] if isinstance(p["norm"], float) else math.inf)
+        for stretch in stretches
+    ]
+
+
+def _size(norm: float) -> float:
+    return math.inf if math.isnan(norm) else norm

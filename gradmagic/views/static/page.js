@@ -1,0 +1,70 @@
+// The entry point of the offline page, which answers from what page.py stored in it.
+
+import { makeContext } from "./context.js";
+import { fill } from "./dom.js";
+import { inspector } from "./inspector.js";
+
+/**
+ * @template T
+ * @param {T | undefined} answer
+ */
+function present(answer) {
+  if (answer === undefined) throw new Error("This part was left out to keep the page small.");
+  return answer;
+}
+
+/**
+ * The page cannot lay out. So where the kernel would unfold in place, it goes into the group.
+ * @param {StoredAnswers} stored
+ * @param {SceneRequest} request
+ */
+function storedScene(stored, { root = 0, toggled = [], finding, unfold, reveal }) {
+  const scenes = stored.scenes.filter((scene) => scene.finding === null);
+  /** @type {(root: number | undefined, toggled?: number[]) => Scene | undefined} */
+  const find = (root, toggled = []) =>
+    scenes.find((scene) => scene.root === root && String(scene.toggled) === String(toggled));
+  if (finding !== undefined) return stored.scenes.find((scene) => scene.finding === finding);
+  if (unfold !== undefined) return toggled.includes(unfold) ? find(root) : find(unfold);
+  if (reveal !== undefined) {
+    const around = (stored.tensor[reveal]?.groups ?? []).map((group) => find(group));
+    const showing = around.find((scene) => scene?.boxes.some((box) => box.node === reveal));
+    return showing ?? around.findLast(Boolean) ?? find(0);
+  }
+  return find(root, toggled) ?? find(root, toggled.slice(-1)) ?? find(0);
+}
+
+/**
+ * @param {StoredAnswers} stored
+ * @param {string} words
+ */
+function storedMatches(stored, words) {
+  const wanted = words.toLowerCase();
+  const found = Object.values(stored.tensor).filter(({ title, op, module }) =>
+    [title, op, module].some((text) => text.toLowerCase().includes(wanted)),
+  );
+  const exact = found.filter(({ title }) => title.toLowerCase() === wanted).reverse();
+  return [...new Set([...exact, ...found])].map(({ node }) => node);
+}
+
+/**
+ * @param {HTMLElement} host
+ * @param {StoredAnswers} stored
+ */
+export function openPage(host, stored) {
+  /** @type {Questions} */
+  const answers = {
+    summary: () => stored.summary,
+    source: () => stored.source,
+    steps: () => stored.steps,
+    rows: ({ table }) => stored.rows[table],
+    layers: ({ backward }) => present(stored.layers[backward ?? "latest"]),
+    tensor: ({ node }) => present(stored.tensor[node]),
+    why: ({ node }) => present(stored.why[node]),
+    values: ({ node }) => present(stored.values[node]),
+    scene: (request) => present(storedScene(stored, request)),
+    search: ({ words }) => storedMatches(stored, words),
+  };
+  /** @type {Ask} */
+  const ask = async (question, asked) => /** @type {any} */ (answers)[question](asked);
+  fill(host, inspector(makeContext(stored.summary, ask)));
+}

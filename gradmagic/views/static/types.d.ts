@@ -1,0 +1,250 @@
+// What Python sends. gradmagic/views/answers.py makes all of it.
+
+/** A word stands for "NaN", "inf" or "unreadable"; null for a gradient of None. */
+type Norm = number | string | null;
+/** Norms by the index of a pass. Null where the tensor needs no gradient. */
+type Grads = Record<string, Norm> | null;
+type Cell = string | number | null;
+
+interface Place {
+  file: string;
+  line: number;
+}
+interface StoryLine extends Place {
+  source: string;
+  label: string;
+  primary: boolean;
+}
+
+interface Finding {
+  rule: string;
+  severity: "error" | "warning" | "note";
+  message: string;
+  story: StoryLine[];
+  evidence: string[];
+  fix: string;
+  node: number | null;
+}
+
+interface Column {
+  title: string;
+  kind: string;
+}
+interface TableSpec {
+  key: string;
+  title: string;
+  empty: string;
+  columns: Column[];
+  count: number;
+}
+interface Row {
+  node: number;
+  leaf: number;
+  tone: string;
+  place: Place;
+  cells: Cell[];
+}
+interface Rows {
+  total: number;
+  matching: number;
+  rows: Row[];
+}
+
+interface Summary {
+  verdict: string;
+  totals: string;
+  notice: string;
+  gaps: string[];
+  findings: Finding[];
+  tables: TableSpec[];
+  passes: { label: string; root: number | null }[];
+  scale: [number, number];
+}
+
+interface Mark {
+  kind: string;
+  tone: string;
+  words: string;
+}
+interface SourceLine {
+  line: number;
+  text: string;
+  node?: number;
+  grads?: Grads;
+  marks?: Mark[];
+}
+interface SourceFile {
+  file: string;
+  lines: SourceLine[];
+}
+
+interface Tensor {
+  node: number;
+  leaf: number;
+  title: string;
+  op: string;
+  type: string;
+  device: string;
+  module: string;
+  place: Place;
+  grads: Grads;
+  groups: number[];
+}
+
+interface Why {
+  summary: string;
+  story: StoryLine[];
+  details: string[];
+}
+interface Histogram {
+  low: number;
+  high: number;
+  counts: number[];
+}
+
+interface GradientValues {
+  size: number;
+  rows: number;
+  columns: number;
+  corner: (number | string)[][];
+  heat: (number | string)[][];
+  nans: number;
+  infs: number;
+  zeros: number;
+  sampled: number;
+  histogram: Histogram | null;
+}
+
+interface Rectangle {
+  x: number;
+  y: number;
+  width: number;
+  height: number;
+}
+
+/** Its x and y are its centre. */
+interface Box extends Rectangle {
+  kind: "op" | "leaf" | "outside" | "group" | "gap";
+  node?: number;
+  group?: number;
+  title: string;
+  hint: string;
+  subtitle: string;
+  grads: Grads;
+  marks: string[];
+  blamed: boolean;
+}
+
+interface Frame extends Rectangle {
+  group: number;
+  title: string;
+}
+
+interface Edge {
+  start: number;
+  end: number;
+  kind: "gradient" | "data" | "cut";
+  label: string;
+  blamed: boolean;
+  points?: [number, number][];
+}
+
+interface Scene {
+  root: number;
+  toggled: number[];
+  finding: number | null;
+  trail: { group: number; title: string }[];
+  boxes: Box[];
+  frames: Frame[];
+  edges: Edge[];
+  size?: [number, number];
+  failure?: string;
+}
+
+interface SceneRequest {
+  root?: number;
+  toggled?: number[];
+  finding?: number;
+  unfold?: number;
+  reveal?: number;
+}
+
+interface ChartPoint {
+  label: string;
+  norm: Norm;
+  x?: number;
+  node?: number;
+  pass?: number | null;
+  loss?: Norm;
+}
+
+interface StepLine {
+  title: string;
+  points: ChartPoint[];
+}
+interface Layers {
+  leaves: ChartPoint[];
+  ops: ChartPoint[];
+}
+
+interface Questions {
+  summary(asked: object): Summary;
+  rows(asked: { table: string; words?: string; sort?: number; descending?: boolean }): Rows;
+  source(asked: object): SourceFile[];
+  tensor(asked: { node: number }): Tensor;
+  why(asked: { node: number }): Why;
+  values(asked: { node: number }): GradientValues | null;
+  scene(asked: SceneRequest): Scene;
+  search(asked: { words: string }): number[];
+  steps(asked: object): StepLine[];
+  layers(asked: { backward: number | null }): Layers;
+}
+
+/** Asks the kernel, or the answers that an offline page carries. */
+type Ask = <Q extends keyof Questions>(
+  question: Q,
+  asked: Parameters<Questions[Q]>[0],
+) => Promise<ReturnType<Questions[Q]>>;
+
+interface StoredAnswers {
+  summary: Summary;
+  source: SourceFile[];
+  steps: StepLine[];
+  layers: Record<string, Layers>;
+  rows: Record<string, Rows>;
+  scenes: Scene[];
+  tensor: Record<number, Tensor>;
+  why: Record<number, Why>;
+  values: Record<number, GradientValues | null>;
+}
+
+/** What the panels of one inspector share. */
+interface State {
+  tab: string | null;
+  node: number | null;
+  /** The facts of `node`, once they have arrived. */
+  tensor: Tensor | null;
+  /** The line that was clicked, where that is not the node's own. */
+  place: Place | null;
+  finding: number | null;
+  /** Null shows each tensor's latest pass. */
+  pass: number | null;
+}
+
+interface Context {
+  summary: Summary;
+  ask: Ask;
+  state: State;
+  set(changes: Partial<State>): void;
+  watch(keys: (keyof State)[], listener: () => void): void;
+  select(node: number | null, place?: Place | null): void;
+}
+
+interface WidgetModel {
+  get(name: string): any;
+  set(name: string, value: unknown): void;
+  save_changes(): void;
+  send(message: object): void;
+  on(event: string, listener: (message: any) => void): void;
+  off(event: string, listener: (message: any) => void): void;
+}

@@ -1,0 +1,70 @@
+// The entry point for anywidget. The static copy stays in sight until the kernel has answered.
+
+import { makeContext } from "./context.js";
+import { fill, html, remark } from "./dom.js";
+import { inspector } from "./inspector.js";
+
+/**
+ * Every view of a widget hears every answer, so each view has ids of its own.
+ * @param {WidgetModel} model
+ */
+function kernelLine(model) {
+  const view = Math.random().toString(36).slice(2);
+  /** @type {Map<string, {resolve: (answer: any) => void, reject: (error: Error) => void}>} */
+  const waiting = new Map();
+  let sent = 0;
+
+  /** @param {{id: string, answer?: unknown, error?: string}} message */
+  function hear({ id, answer, error }) {
+    if (error) waiting.get(id)?.reject(new Error(`This part cannot be shown. ${error}`));
+    else waiting.get(id)?.resolve(answer);
+    waiting.delete(id);
+  }
+
+  /** @type {Ask} */
+  const ask = (question, asked) =>
+    new Promise((resolve, reject) => {
+      const id = `${view}-${sent++}`;
+      waiting.set(id, { resolve, reject });
+      model.send({ id, question, arguments: asked });
+    });
+
+  model.on("msg:custom", hear);
+  return { ask, hangUp: () => model.off("msg:custom", hear) };
+}
+
+/** @param {{model: WidgetModel, el: HTMLElement}} view */
+function render({ model, el }) {
+  const { ask, hangUp } = kernelLine(model);
+  const marker = model.get("_marker");
+  let followPython = () => {};
+  const onSelection = () => followPython();
+
+  /** @param {Summary} summary */
+  function start(summary) {
+    const context = makeContext(summary, ask);
+    // As a style inside the view, this ends when the view does.
+    const hidden = `.${marker}, .jp-OutputArea-child:has(.${marker}) { display: none !important }`;
+    fill(el, marker && html("style", {}, hidden), inspector(context));
+    followPython = () => {
+      if (model.get("selection") !== context.state.node) context.select(model.get("selection"));
+    };
+    context.watch(["node"], () => {
+      if (model.get("selection") === context.state.node) return;
+      model.set("selection", context.state.node);
+      model.save_changes();
+    });
+    followPython();
+  }
+
+  fill(el, !marker && remark("gradtrace: waiting for the kernel…"));
+  model.on("change:selection", onSelection);
+  ask("summary", {}).then(start, (error) => fill(el, !marker && remark(error.message)));
+  return () => {
+    hangUp();
+    model.off("change:selection", onSelection);
+    fill(el);
+  };
+}
+
+export default { render };

@@ -1,0 +1,132 @@
+"""The report as plain HTML, which is what a saved notebook keeps.
+
+Untrusted notebooks strip <style>, <svg>, ids and data attributes. So this uses classes, inline
+colours, tables, <details>, and an image for the graph.
+"""
+
+from __future__ import annotations
+
+import base64
+import html
+
+from ..graph.flow import count, number
+from ..records import Finding, Related
+from . import layout, picture
+from .answers import Answers
+from .tables import TABLES, Column, Row, Table
+from .wire import Json
+
+_MAX_ROWS = 20
+_MAX_FINDINGS = 12
+_MAX_BOXES = 40
+_MAX_TEXT = 400
+_PICTURE_SECONDS = 1.5
+_COLOURS = {"error": "#e5484d", "warning": "#c27c0e", "note": "#3d8bd9", "": "#2f9e5b"}
+_DIM = 'style="color:#848b94"'
+_LEFT = 'style="text-align:left"'
+# MathJax would otherwise typeset what stands between two dollar signs.
+_CLASSES = "gradmagic-static tex2jax_ignore mathjax_ignore"
+
+
+def render(answers: Answers, marker: str = "", scene: Json | None = None) -> str:
+    """`marker` is a class by which a widget finds this copy. `scene` saves laying one out."""
+    report = answers.report
+    alarms = [each for each in report.findings if each.severity != "note"]
+    notes = [each for each in report.findings if each.severity == "note"]
+    colour = _COLOURS[alarms[0].severity if alarms else ""]
+    verdict = "no tensor operations ran" if report.is_empty else report.verdict
+    parts = [
+        f'<div>gradtrace: <b style="color:{colour}">{_escape(verdict)}</b> '
+        f"<span {_DIM}>· {_escape(report.totals)}</span></div>",
+        f"<div>{_words(report.notice)}</div>" if report.notice else "",
+        _findings(alarms),
+        _folded(count(len(notes), "note"), _findings(notes)) if notes else "",
+        *(_table(answers, table) for table in TABLES.values() if table.rows(report)),
+        _graph(answers, scene),
+        *(f"<div {_DIM}>Not seen: {_words(gap)}</div>" for gap in report.gaps),
+    ]
+    return f'<div class="{_CLASSES} {marker}">{"".join(parts)}</div>'
+
+
+def _findings(findings: list[Finding]) -> str:
+    more = len(findings) - _MAX_FINDINGS
+    rest = f"<div {_DIM}>… {more:,} more in trace.findings</div>" if more > 0 else ""
+    return "".join(map(_finding, findings[:_MAX_FINDINGS])) + rest
+
+
+def _finding(finding: Finding) -> str:
+    colour = _COLOURS[finding.severity]
+    primary = Related(finding.location, finding.label)
+    story = [*finding.related[: finding.position], primary, *finding.related[finding.position :]]
+    places = max(len(str(each.location)) for each in story)
+    lines = [
+        f"{'&gt;' if each is primary else ' '} {_escape(str(each.location).ljust(places))}  "
+        f"{_escape(each.location.source)}  "
+        f'<i style="color:{colour if each is primary else "#848b94"}">{_words(each.label)}</i>'
+        for each in story
+    ]
+    return (
+        f'<div style="border-left:3px solid {colour};padding-left:10px;margin:8px 0">'
+        f'<div><b style="color:{colour}">{finding.severity}[{_escape(finding.rule)}]</b> '
+        f"{_words(finding.message)}</div>"
+        f'<pre style="margin:4px 0;white-space:pre-wrap">{"<br>".join(lines)}</pre>'
+        f"{''.join(f'<div>{_words(each)}</div>' for each in finding.evidence)}"
+        f"<div><b>Fix:</b> {_words(finding.fix)}</div></div>"
+    )
+
+
+def _table(answers: Answers, table: Table) -> str:
+    total, rows = len(table.rows(answers.report)), table.telling(answers.report, _MAX_ROWS)
+    columns = [each for each in table.columns if any(_text(each, row) for row in rows)]
+    head = "".join(f"<th {_LEFT}>{each.title}</th>" for each in columns)
+    body = "".join(f"<tr>{''.join(_cell(table, c, row) for c in columns)}</tr>" for row in rows)
+    more = total - len(rows)
+    rest = f"<div {_DIM}>… {count(more, 'more row')} in trace.{table.key}</div>" if more else ""
+    return _folded(
+        f"{table.title} ({total:,})",
+        f'<table style="margin-left:0"><thead><tr>{head}</tr></thead><tbody>{body}</tbody>'
+        f"</table>{rest}",
+    )
+
+
+def _text(column: Column, row: Row) -> str:
+    cell = column.cell(row)
+    if column.kind == "count":
+        return f"×{cell:,}" if cell > 1 else ""
+    return ("" if cell is None else number(cell)) if column.kind == "norm" else str(cell)
+
+
+def _cell(table: Table, column: Column, row: Row) -> str:
+    text = _text(column, row)
+    content = _words(text) if column.kind == "words" else _escape(text)
+    if column.kind == "status" and table.tone(row):
+        content = f'<b style="color:{_COLOURS[table.tone(row)]}">{content}</b>'
+    return f"<td {_LEFT}>{content}</td>"
+
+
+def _graph(answers: Answers, scene: Json | None) -> str:
+    if scene is None:
+        scene = answers.scenes.of_group()
+        if len(scene["boxes"]) <= _MAX_BOXES:
+            scene = layout.arrange([scene], _PICTURE_SECONDS)[0]
+    if "size" not in scene or not 0 < len(scene["boxes"]) <= _MAX_BOXES:
+        return ""
+    image = base64.b64encode(picture.draw(scene).encode()).decode()
+    return _folded(
+        "Graph",
+        f'<img alt="The graph of the computation" src="data:image/svg+xml;base64,{image}">',
+    )
+
+
+def _folded(title: str, content: str) -> str:
+    return f"<details><summary>{title}</summary>{content}</details>"
+
+
+def _words(text: str) -> str:
+    """Text in backticks is code."""
+    parts = _escape(text).split("`")
+    return "".join(f"<code>{part}</code>" if n % 2 else part for n, part in enumerate(parts))
+
+
+def _escape(text: str) -> str:
+    return html.escape(text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "…")

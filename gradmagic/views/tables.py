@@ -1,0 +1,148 @@
+"""The four lists as tables, for the inspector and the static copy alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..graph.detach_rows import DetachRow
+from ..graph.gradient_rows import GradRow
+from ..graph.write_rows import WriteRow
+from ..report import Report
+from . import wire
+from .wire import Json
+
+Row = GradRow | DetachRow | WriteRow
+_TONES = {
+    "NaN or inf": "error", "starves": "error", "will raise": "error", "silently wrong": "error",
+    "None": "warning", "all zero": "warning",
+}  # fmt: skip
+
+
+class Column(NamedTuple):
+    title: str
+    kind: str  # "name", "code", "norm", "count", "status", "words" or "place"
+    cell: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    key: str  # the member of Report and of Trace
+    title: str
+    empty: str
+    columns: tuple[Column, ...]
+    status: Callable[[Any], str]
+
+    def rows(self, report: Report) -> Sequence[Row]:
+        rows: Sequence[Row] = getattr(report, self.key)
+        return rows
+
+    def tone(self, row: Row) -> str:
+        return _TONES.get(self.status(row), "")
+
+    def telling(self, report: Report, limit: int) -> list[Row]:
+        """At most `limit` rows, in order: trouble first, but never only trouble, then names."""
+        rows, values = self.rows(report), report.flow.values
+        if len(rows) <= limit:
+            return list(rows)
+        troubled = [n for n, row in enumerate(rows) if self.tone(row)]
+        named = [n for n, row in enumerate(rows) if row.node in values and values[row.node].names]
+        ranked = [*troubled[: limit * 3 // 4], *reversed(named), *range(limit)]
+        return [rows[n] for n in sorted(list(dict.fromkeys(ranked))[:limit])]
+
+    def page(
+        self, report: Report, limit: int, words: str = "", sort: int = -1, descending: bool = False
+    ) -> Json:
+        """The front end sorts and filters what it has. Of a longer list, this chooses for it."""
+        everything = rows = self.rows(report)
+        if words:
+            texts = [each.cell for each in self.columns if each.kind not in ("norm", "count")]
+            for word in words.lower().split():
+                rows = [row for row in rows if any(word in cell(row).lower() for cell in texts)]
+        if sort >= 0:
+            column = self.columns[sort]
+            rows = sorted(rows, key=lambda row: _sort_key(column, row), reverse=descending)
+        chosen = rows[:limit] if words or sort >= 0 else self.telling(report, limit)
+        return {
+            "total": len(everything),
+            "matching": len(rows),
+            "rows": [self._encode(report, row) for row in chosen],
+        }
+
+    def _encode(self, report: Report, row: Row) -> Json:
+        value = report.flow.values.get(row.node)
+        return {
+            "node": row.node,
+            "leaf": value.leaf if value else 0,
+            "tone": self.tone(row),
+            "place": {"file": row.location.file, "line": row.location.line},
+            "cells": [
+                wire.norm(each.cell(row)) if each.kind == "norm" else each.cell(row)
+                for each in self.columns
+            ],
+        }
+
+
+def _sort_key(column: Column, row: Row) -> Any:
+    if column.kind == "place":
+        return row.location.file, row.location.line
+    cell = column.cell(row)
+    if column.kind == "norm":
+        return -1 if cell is None else math.inf if math.isnan(cell) else cell
+    return cell
+
+
+def _saved_by(row: WriteRow) -> str:
+    return ", ".join(f"{each.label} at {each.location}" for each in row.saved_by)
+
+
+_LINE = Column("Line", "place", lambda row: str(row.location) if row.location.line else "")
+_TIMES = Column("Times", "count", lambda row: row.count)
+_REASON = Column("Reason", "words", lambda row: row.reason)
+_GRADIENT_COLUMNS = (
+    Column("Tensor", "name", lambda row: row.name),
+    Column("Shape", "code", lambda row: f"{row.dtype}{list(row.shape)}"),
+    Column("Norm", "norm", lambda row: row.norm),
+    Column("Status", "status", lambda row: row.status),
+    _REASON,
+    _TIMES,
+    _LINE,
+)
+
+TABLES = {
+    table.key: table
+    for table in (
+        Table(
+            "leaves", "Leaf grads", "No leaf tensor requires grad.",
+            _GRADIENT_COLUMNS, lambda row: row.status,
+        ),
+        Table(
+            "nonleaves", "Non-leaf grads", "No op made a tensor with a graph.",
+            _GRADIENT_COLUMNS, lambda row: row.status,
+        ),
+        Table(
+            "detach_points", "Detach points", "Nothing detaches a tensor or ends a graph.",
+            (
+                Column("Tensor", "name", lambda row: row.name),
+                Column("How", "code", lambda row: row.mechanism),
+                Column("Effect", "status", lambda row: row.effect),
+                _REASON, _TIMES, _LINE,
+            ),
+            lambda row: row.effect,
+        ),
+        Table(
+            "inplace_ops", "In-place hazards", "Nothing is written in place.",
+            (
+                Column("Target", "name", lambda row: row.target),
+                Column("Op", "code", lambda row: row.op),
+                Column("Shares memory with", "name", lambda row: ", ".join(row.aliases)),
+                Column("Saved by", "words", _saved_by),
+                Column("Verdict", "status", lambda row: row.verdict),
+                _REASON, _TIMES, _LINE,
+            ),
+            lambda row: row.verdict,
+        ),
+    )
+}  # fmt: skip

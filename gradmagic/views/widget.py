@@ -1,0 +1,95 @@
+"""The inspector in a notebook. The kernel holds the report, and the front end asks for parts."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.display import display
+
+from ..graph import lookup
+from ..report import Report
+from . import assets, static_copy, text
+from .answers import Answers
+
+# In a reopened notebook the widget's output says only "model not found". Where styles are
+# allowed, that output is hidden unless a live inspector is in it.
+_HIDE_DEAD_WIDGET = (
+    "<style>.jp-OutputArea-child:has(.{marker}) + .jp-OutputArea-child:not(:has(.gm-root))"
+    "{{display:none}}</style>"
+)
+
+
+class Inspector(anywidget.AnyWidget):
+    """A report's findings, lists, source, graph and flow.
+
+    `selection` is the selected node of `trace.graph`, or None. Read it, set it or observe it.
+    """
+
+    _esm = assets.script("widget.js")
+    _css = assets.styles()
+
+    selection = traitlets.Int(None, allow_none=True).tag(sync=True)
+    _marker = traitlets.Unicode().tag(sync=True)  # the class of the static copy, if there is one
+
+    def __init__(self, report: Report, **traits: Any) -> None:
+        self._answers: Answers | None = Answers(report)
+        super().__init__(**traits)
+        self._own_layout = None if "layout" in traits else self.layout
+        self.on_msg(self._answer)
+
+    def select(self, name: str) -> None:
+        """Select a tensor by the name that the code gave it, as `trace.why` takes it."""
+        self.selection = lookup.find(self._open().report.flow, name, with_gradient=True).id
+
+    def close(self) -> None:
+        """Let go of the report. The static copy, if there is one, shows again."""
+        self._answers = None
+        super().close()
+        if (layout := vars(self).pop("_own_layout", None)) is not None:
+            self.on_msg(self._answer, remove=True)
+            layout.close()
+
+    def _open(self) -> Answers:
+        if self._answers is None:
+            raise RuntimeError("This inspector is closed.")
+        return self._answers
+
+    @traitlets.validate("selection")
+    def _check_selection(self, proposal: Any) -> int | None:
+        node: int | None = proposal["value"]
+        if node is not None and node not in self._open().report.flow.values:
+            raise traitlets.TraitError(f"{node} is not a node of trace.graph.")
+        return node
+
+    def _answer(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        if "question" not in message:
+            return
+        try:
+            answer = self._open().ask(message["question"], message["arguments"])
+        except Exception as error:
+            self.send({"id": message["id"], "error": f"{type(error).__name__}: {error}"})
+            if os.environ.get("GRADMAGIC_STRICT") == "1":
+                raise
+        else:
+            self.send({"id": message["id"], "answer": answer})
+
+
+def show(report: Report) -> Inspector:
+    """Display the static copy, and then the widget, which hides that copy while it is live."""
+    marker = f"gradmagic-{uuid.uuid4().hex[:12]}"
+    inspector = Inspector(report, _marker=marker)
+    try:
+        copy = static_copy.render(inspector._open(), marker)
+        html = copy + _HIDE_DEAD_WIDGET.format(marker=marker)
+        display({"text/html": html, "text/plain": text.render(report)}, raw=True)
+        # The metadata tells Colab where anywidget's front end is.
+        data, metadata = inspector._repr_mimebundle_() or ({}, {})
+        display({**data, "text/plain": ""}, metadata=metadata, raw=True)
+    except BaseException:
+        inspector.close()
+        raise
+    return inspector
