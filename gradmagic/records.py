@@ -7,6 +7,7 @@ These structs are also the saved format: add fields with defaults, and never ren
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Literal
 
@@ -60,7 +61,7 @@ class Site(Struct, frozen=True):
     via: str = ""  # the library function that the line called, if the op ran inside one
 
 
-class Name(Struct, frozen=True):
+class Name(Struct, frozen=True, gc=False, cache_hash=True):
     """What the user calls a tensor, and where."""
 
     text: str
@@ -109,6 +110,10 @@ class Value(Struct, gc=False):
     infs: int = 0
     evidence: str = ""  # the inputs behind a NaN or inf that was born here
     custom: bool = False  # made by an autograd.Function
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Leaf(Struct, gc=False):

@@ -99,7 +99,7 @@ class Trace:
         if norm is None:
             raise LookupError(f"{self._report.why(value.id).summary}.")
         raise LookupError(
-            f"The gradient of {name} (norm {number(norm)}) was not kept, within the budget of "
+            f"The gradient of {name} (norm {number(norm)}) was not kept; the budget is "
             f"{self._options.budget:g} MiB. Run again with --keep {name}, or keep=[{name!r}]."
         )
 

@@ -41,7 +41,7 @@ class Session:
         settings.on_nan = self._stop_on_nan if options.stop_on_nan else None
         self._recorder = Recorder(settings)
         self.recording = self._recorder.recording
-        self.trace = Trace(self.recording, options, self._recorder.context.kept.gradients)
+        self.trace = Trace(self.recording, options, self._recorder.gradients)
         self._window = (0, 0)  # the step and the number of values at which it began
         self._closed = False
         self._frames: list[FrameType] = []

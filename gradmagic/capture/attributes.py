@@ -19,8 +19,9 @@ from ..records import (
     Value,
     Write,
 )
+from .call import Call
 from .context import Context
-from .forward import Call, Forward
+from .forward import Forward
 from .ops import OpInfo
 from .tensors import Entry, Life, grad_fn, tensors_in
 
@@ -31,9 +32,9 @@ class Attributes:
     def __init__(self, context: Context, forward: Forward) -> None:
         self._context, self._forward = context, forward
         self._tensors, self._recording = context.tensors, context.recording
-        self._zero_grad: tuple[int, int] = (0, NOWHERE)  # its frame, and the line that called it
+        self._zero_grad: tuple[object, int] = (None, NOWHERE)  # which call, and from what line
         self.roots_of: dict[int, tuple[tuple[int, ...], int]] = {}  # by leaf: last roots and site
-        self.root_lives: list[Life] = []  # of the last pass, if it created a graph
+        self.root_lives: tuple[Life, ...] = ()  # of the last pass, if it created a graph
         self.hooked = False
 
     def grad_was_read(self, call: Call, grad: Tensor | None) -> None:
@@ -55,7 +56,8 @@ class Attributes:
             account = self._context.ledger.accounts.get(leaf.id)
             if account is None or not leaf.passes:
                 leaf.read_none_at, leaf.wanted = spot.index, True
-                self._context.names.scan(call.where.frames, deep=not leaf.names)
+                if not leaf.names:
+                    self._context.names.scan(call.where.frames)
             return
         leaf.wanted |= line.looks_at_values and not spot.via.startswith(_NOT_ASKING)
         known = self._tensors.entries.get(id(grad))
@@ -86,11 +88,20 @@ class Attributes:
         """`.grad = None` inside a `zero_grad`, which is too frequent to locate each time."""
         entry = self._tensors.entries.get(id(tensor))
         if entry is not None and (leaf := self._recording.leaves.get(entry.value.leaf)):
-            account = self._context.ledger.accounts.get(leaf.id)
-            stamp = id(frame) + self._recording.op_count + self._recording.pass_count
-            if self._zero_grad[0] != stamp or (account and account.use != "step"):
+            stamp = (id(frame), self._recording.op_count, self._recording.pass_count)
+            if self._zero_grad[0] != stamp:
                 self._zero_grad = stamp, self._context.sites.index(frame)
+            self._context.leaf_copies.before_clearing(leaf.id, self._zero_grad[1])
             self._context.ledger.cleared(leaf, self._zero_grad[1])
+
+    def begin_grad_set(
+        self, info: OpInfo, func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType
+    ) -> Call | None:
+        call = self._forward.begin(info, func, args, kwargs, frame)
+        if (entry := self._tensors.entries.get(id(args[0]))) is not None:
+            site = NOWHERE if call is None else call.where.spot.index
+            self._context.leaf_copies.before_clearing(entry.value.leaf, site)
+        return call
 
     def grad_was_set(self, call: Call, result: None) -> None:
         spot = call.where.spot
@@ -117,6 +128,7 @@ class Attributes:
         site = call.where.spot.index
         call.entries = [self._tensors.entry(tensor, site, False) for tensor in call.tensors]
         target, source = call.entries
+        self._context.leaf_copies.settle()
         if target.memory is not source.memory:  # else it is the end of `p.data -= x`
             write = Write(self._tensors.next_id(), site, self._tensors.step, ".data =", 0, "swap")
             write.target = target.value.id
@@ -126,7 +138,7 @@ class Attributes:
 
     def data_was_set(self, call: Call, result: None) -> None:
         tensor, site = call.tensors[0], call.where.spot.index
-        target, source = call.entries or ()
+        target, source = call.entries or []
         old, new, old_memory = target.value, source.value, target.memory
         if old_memory is source.memory and old.shape == new.shape:
             return
@@ -136,8 +148,7 @@ class Attributes:
             self._tensors.bind(tensor, old)
             old.dtype, old.device = new.dtype, new.device
             if is_update:
-                self._context.ledger.use(leaf, "update")
-                leaf.updated, leaf.update_site = self._tensors.next_id(), site
+                self._context.ledger.updated(leaf, site)
         else:
             node = grad_fn(tensor)
             inputs = (new.id,) if node is None else (old.id, new.id)
@@ -146,7 +157,7 @@ class Attributes:
             if new.requires_grad:
                 value.cut, value.blocked = ".data =", (new.id,)
             if node is not None:
-                target.life = target.life or Life([], value)
+                target.life = target.life or Life((), value)
                 self._tensors.attach(tensor, node, value, target.life)
             self._tensors.bind(tensor, value, target.life)
         if leaf is not None:
@@ -165,7 +176,7 @@ class Attributes:
 
     def flag_was_set(self, call: Call, result: Any) -> None:
         tensor, site = call.tensors[0], call.where.spot.index
-        (entry,) = call.entries or ()
+        (entry,) = call.entries or []
         old = entry.value
         if entry.flag == tensor.requires_grad:
             return
@@ -200,7 +211,7 @@ class Attributes:
         return None
 
     def _link_numbers(self, call: Call, source: Value, value: Value) -> None:
-        if self._context.escapes:
+        if self._context.escapes.waiting:
             inputs = [source]
             value.inferred = self._forward.inferred(call, inputs)
             value.inputs += value.inferred

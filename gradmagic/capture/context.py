@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
 
 from ..records import Failure, Recording, Value
 from . import private
 from .escapes import Escapes
 from .kept import DEFAULT_BUDGET, Kept
+from .leaf_copies import LeafCopies
 from .ledger import Ledger
 from .measure import Pending
 from .names import Names
@@ -56,6 +59,7 @@ class Context:
         self.ledger = Ledger(self.tensors, self.pending)
         self.escapes = Escapes()
         self.kept = Kept(settings.budget)
+        self.leaf_copies = LeafCopies(self.tensors, self.kept)
         self.step_is_over = False  # the next op with a graph begins a new one
         self.last_failure: tuple[int, Failure] | None = None  # with its exception's id
 
@@ -66,14 +70,11 @@ class Context:
     def fault(self, error: Exception) -> None:
         self.gap(fault_sentence(error))
 
-    @contextlib.contextmanager
-    def unseen(self) -> Iterator[None]:
+    def unseen(self) -> _Unseen:
         """Do our own work: out of sight of the user's modes, and never failing their code."""
-        try:
-            with private.no_function_modes(), private.no_dispatch_modes():
-                yield
-        except Exception as error:
-            self.fault(error)
+        return _Unseen(
+            self, private.no_modes() if private.must_hide() else private.no_function_modes()
+        )
 
     def failure(
         self, error: BaseException, site: int, op: str, subjects: list[Value], backward: int = 0
@@ -92,3 +93,17 @@ class Context:
         self.escapes.clear()
         self.kept.clear()
         self.sites.opener = None
+
+
+class _Unseen(Struct):
+    context: Context
+    guard: Any
+
+    def __enter__(self) -> None:
+        self.guard.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self.guard.__exit__(None, None, None)
+        if isinstance(error, Exception):
+            self.context.fault(error)
+        return isinstance(error, Exception)

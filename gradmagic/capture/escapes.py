@@ -21,20 +21,17 @@ _RECENT = 64  # escapes remembered for each site
 
 class Escapes:
     def __init__(self) -> None:
-        self._by_spot: dict[Spot, list[Value]] = {}
+        self.waiting: dict[Spot, list[Value]] = {}
         self._floats: dict[int, tuple[float, Value]] = {}
         self._verdicts: dict[tuple[Spot, Spot], bool] = {}
         self._absorbed: set[Spot] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._by_spot)
-
     def clear(self) -> None:
-        self._by_spot.clear()
+        self.waiting.clear()
         self._floats.clear()
 
     def add(self, where: Where, value: Value, result: object) -> None:
-        recent = self._by_spot.setdefault(where.spot, [])
+        recent = self.waiting.setdefault(where.spot, [])
         recent.append(value)
         del recent[:-_RECENT]
         if type(result) is float:
@@ -48,7 +45,7 @@ class Escapes:
         if exact and len(exact) == len(arguments):
             return exact
         found = []
-        for source, recent in self._by_spot.items():
+        for source, recent in self.waiting.items():
             key = (source, where.spot)
             if key not in self._verdicts:
                 # Numbers that their own function has turned into a tensor leave it as that tensor.

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from . import step_hooks
+from .call import Call
 from .context import Context
-from .forward import Call, Forward
+from .forward import Forward
 from .tensors import tensors_in
 
 _STEPS = (1e-6, 1e-4, 1e-2)

@@ -136,10 +136,12 @@ class Interception:
         __tracebackhide__ = True
         if not self._is_ours() or not self._recorder.watching:
             return None
+        self._mode.in_step = True
         return self._recorder.optimizers.before_step(optimizer, args, kwargs, sys._getframe(1))
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._is_ours():
+            self._mode.in_step = False
             self._recorder.optimizers.after_step(optimizer)
 
     def _patch_dynamo(self, module: ModuleType) -> None:

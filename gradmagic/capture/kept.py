@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import measure
+from . import measure, private
 
 DEFAULT_BUDGET = 256 * 2**20
 
@@ -18,6 +18,7 @@ class _Copy:
     tensor: Tensor
     size: int
     slots: int = 0
+    current: bool = True
 
 
 class Kept:
@@ -41,22 +42,32 @@ class Kept:
                 if holder is not None:
                     self._leave(holder, copy)
         data = measure.readable(gradient)
-        source = gradient.detach() if gradient.layout is not torch.strided else data
-        size = 0 if data is None else data.numel() * data.element_size()
+        size = 0 if data is None else data.nbytes
         self.used -= copy.size
-        if data is None or source is None or (not forced and self.used + size > self.budget):
+        if data is None or (not forced and self.used + size > self.budget):
             copy.tensor, copy.size = _NOTHING, 0
             return
-        old = copy.tensor
-        if _fits(old, source):
-            old.copy_(source.detach())  # a long loop then allocates nothing
+        source = gradient if gradient.layout is not torch.strided else data
+        if source.requires_grad or private.in_forward_ad():
+            source = source.detach()
+        if _fits(copy.tensor, source):
+            copy.tensor.copy_(source)  # a long loop then allocates nothing
         else:
-            copy.tensor = source.detach().resolve_conj().clone()
-        copy.size = 0 if forced else size
+            copy.tensor = source.resolve_conj().clone()
+        copy.size, copy.current = 0 if forced else size, True
         self.used += copy.size
 
+    def outdate(self, key: int) -> None:
+        """A newer gradient exists, so this copy must not pass for it."""
+        if (copy := self._copies.get(key)) is not None:
+            copy.current = False
+
     def gradients(self) -> dict[int, Tensor]:
-        return {key: c.tensor for key, c in self._copies.items() if c.tensor is not _NOTHING}
+        return {
+            key: c.tensor
+            for key, c in self._copies.items()
+            if c.current and c.tensor is not _NOTHING
+        }
 
     def clear(self) -> None:
         self._copies.clear()

@@ -102,6 +102,11 @@ class Ledger:
                 for backward in account.passes:
                     backward.used = True
 
+    def updated(self, leaf: Leaf, site: int) -> None:
+        """The user's own code has applied a gradient."""
+        self.use(leaf, "update")
+        leaf.updated, leaf.update_site = self._tensors.next_id(), site
+
     def stepped(self, leaves: Iterable[tuple[Leaf, Tensor | None]]) -> tuple[list[int], int]:
         """Book an optimizer's step. Gives the leaves without a gradient, and how many had a new one."""
         missing, fresh, passes = [], 0, {}
@@ -244,7 +249,7 @@ def mark(grad: Tensor | None) -> tuple[int, int]:
 
 
 def _lies_in(item: Any, memory: Memory) -> bool:
-    storage = memory()
+    storage = memory.storage()
     if storage is None:
         return False
     if isinstance(item, Tensor):

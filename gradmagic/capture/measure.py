@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..records import Value
 from . import private
 
 # Elsewhere, reading a number waits for the device, so statistics are fetched in batches.
@@ -24,20 +25,27 @@ def readable(tensor: Tensor) -> Tensor | None:
     if kind is not Tensor and kind is not torch.nn.Parameter and _subclass_is_opaque(kind):
         local = private.local_part(tensor)
         return None if local is tensor else readable(local)
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or private.is_wrapped(tensor):
+    if tensor.is_nested or tensor.is_quantized:
+        return None
+    try:
+        if tensor.data_ptr():
+            return tensor
+    except RuntimeError:  # it has no storage of its own
+        pass
+    if tensor.is_meta or private.is_wrapped(tensor):
         return None
     if tensor.layout is not torch.strided:
         if tensor.is_mkldnn:
             return None
         plain = tensor.detach()
         return (plain.coalesce() if plain.is_sparse else plain).values()
-    return tensor
+    return None if tensor.numel() else tensor
 
 
 def has_memory(tensor: Tensor) -> bool:
     """False once sharding code has freed the storage under a tensor; reading it would crash."""
     try:
-        return tensor.untyped_storage().data_ptr() != 0
+        return tensor.data_ptr() != 0
     except RuntimeError:
         return False
 
@@ -63,6 +71,18 @@ def _careful_norm(tensor: Tensor) -> Tensor:
     return torch.where(usable, scaled.to(exact) * top.to(exact), top.to(exact))
 
 
+def tiny_norm(tensor: Tensor, value: Value) -> float | None:
+    """The norm of a short vector on the CPU, or None where `norm` has to be asked."""
+    shape = value.shape
+    if len(shape) != 1 or shape[0] > _TINY or value.device not in IMMEDIATE_DEVICES:
+        return None
+    try:
+        result = math.hypot(*tensor.tolist()) if type(tensor) is Tensor else math.nan
+    except (RuntimeError, TypeError):  # batched, sparse or complex
+        return None
+    return result if result < math.inf else None
+
+
 def norm(tensor: Tensor) -> float | Tensor | None:
     """The 2-norm: exactly 0, NaN or inf only if the elements are. Off the CPU, still a tensor."""
     data = readable(tensor)
@@ -74,22 +94,32 @@ def norm(tensor: Tensor) -> float | Tensor | None:
     if not is_immediate(data):
         return _careful_norm(data)
     if data.dtype is torch.float32 or data.dtype is torch.float64:
-        if size <= _TINY and data.dim() <= 1:
-            listed = data.tolist() if data.dim() else [data.item()]
-            result = math.hypot(*listed)
-            return math.nan if result == math.inf and any(x != x for x in listed) else result
+        if size == 1:
+            return abs(data.item())
         if data.requires_grad:
             data = data.detach()
     else:
         data = _wide(data)
-    if data.dim() == 2 and not data.is_contiguous():
-        data = data.t()
-    if data.is_contiguous() and not private.in_autocast():
+    is_flat = data.is_contiguous() or (data.dim() == 2 and (data := data.t()).is_contiguous())
+    if is_flat and not private.in_autocast():
         flat = data.view(-1)
         result = math.sqrt(flat.dot(flat).item())
     else:
         result = torch.linalg.vector_norm(data).item()
+    if not result and not data.any():
+        return 0.0
     return result if 1e-15 < result < math.inf else _careful_norm(data).item()
+
+
+def sum_is_finite(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """The quickest all-clear for a plain float32 tensor on the CPU."""
+    if len(shape) == 1 and shape[0] <= _TINY:
+        return math.isfinite(sum(tensor.tolist()))
+    if not shape:
+        return not tensor.dim() and math.isfinite(tensor.item())
+    return (
+        not tensor.is_nested and has_memory(tensor) and math.isfinite(tensor.detach().sum().item())
+    )
 
 
 def count_nonfinite(data: Tensor) -> tuple[int, int] | Tensor:
@@ -97,11 +127,7 @@ def count_nonfinite(data: Tensor) -> tuple[int, int] | Tensor:
     if not is_immediate(data):
         wide = _wide(data)
         return torch.stack([wide.isnan().sum(), wide.isinf().sum()])
-    if data.dtype is torch.float32 and data.dim() <= 1 and data.numel() <= _TINY:
-        total = sum(data.tolist()) if data.dim() else data.item()
-    else:
-        total = _wide(data).sum().item()
-    if math.isfinite(total):
+    if math.isfinite(_wide(data).sum().item()):
         return 0, 0
     wide = _wide(data)
     return int(wide.isnan().sum()), int(wide.isinf().sum())
@@ -131,7 +157,7 @@ def offending_inputs(result: Tensor, inputs: list[tuple[str, Tensor]]) -> str:
     parts = []
     for label, tensor in inputs:
         data = readable(tensor)
-        if data is None or not data.is_floating_point() or not has_memory(data):
+        if data is None or not data.is_floating_point():
             continue
         data = data.detach()
         try:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any, Protocol
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .ops import OpInfo, Role, describe
 
 _HANDLE = handle_torch_function.__code__
-_IGNORED = Role.IGNORED
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+_IGNORED, _GET_GRAD = Role.IGNORED, Role.GET_GRAD
 
 
 class Watcher(Protocol):
@@ -31,6 +34,7 @@ class Mode(TorchFunctionMode):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher: Watcher | None = watcher
+        self.in_step = False  # torch's optimizers make thousands of calls that nobody needs
         self._infos: dict[Any, OpInfo] = {}
         self._relays: dict[tuple[int, int], tuple[Callable[..., Any], object]] = {}
 
@@ -41,20 +45,26 @@ class Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        if kwargs is None:
-            kwargs = {}
+        kwargs = kwargs or {}
         if is_dynamo_compiling() or self._watcher is None:
+            return func(*args, **kwargs)
+        watcher, frame = self._watcher, sys._getframe(1)
+        code = frame.f_code
+        if (
+            self.in_step
+            and code.co_filename.startswith(_OPTIMIZERS)
+            and code.co_name != "zero_grad"
+        ):
             return func(*args, **kwargs)
         info = self._infos.get(func)
         if info is None:
             info = self._infos[func] = describe(func)
-        frame = sys._getframe(1)
-        if frame.f_code is _HANDLE:
+        if code is _HANDLE:
             frame, kwargs = _unwrap(info, frame, args, kwargs)
-        if info.role is _IGNORED:
+            code = frame.f_code
+        if info.role is _IGNORED or (info.role is _GET_GRAD and code.co_name == "zero_grad"):
             return func(*args, **kwargs)
-        watcher = self._watcher
-        relay = self._relays.get((id(frame.f_code), frame.f_lasti)) or self._new_relay(frame)
+        relay = self._relays.get((id(code), frame.f_lasti)) or self._new_relay(frame)
         call = watcher.before(info, func, args, kwargs, frame)
         try:
             result = relay[0](func, args, kwargs)

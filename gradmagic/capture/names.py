@@ -20,11 +20,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..records import NOWHERE, Name, Value
-from . import private
+from . import private, syntax
 from .sites import Sites, Spot, Where, read_locals
 from .tensors import Entry, Tensors
 
-_MAX_NAMES = 6
+_MAX_NAMES = 8
 _MAX_ITEMS = 64  # of a longer container, half of this from each end
 _MAX_DEPTH = 3
 _MAX_OBJECTS = 5000
@@ -41,14 +41,16 @@ class Names:
         self._tensors, self._sites = tensors, sites
         self._recording = tensors.recording
         self._paths: dict[int, tuple[weakref.ref[Module], str]] = {}
+        self._made_at: dict[int, tuple[weakref.ref[Module], int]] = {}
         self._called: set[int] = set()  # outermost modules that ran
         self._last: tuple[Spot, list[tuple[int, int]], str, Value | None] | None = None
         self._last_globals: dict[str, Any] = {}
         self._innermost = 0
-        self.on_optimizer: Callable[[torch.optim.Optimizer, str], None] | None = None
+        self.on_optimizer: Callable[[torch.optim.Optimizer, str], object] | None = None
 
     def release(self) -> None:
         self._paths.clear()
+        self._made_at.clear()
         self._last, self._last_globals, self.on_optimizer = None, {}, None
 
     def module_path(self, where: Where) -> str:
@@ -71,6 +73,15 @@ class Names:
             self._called.add(id(module))
         return known[1]
 
+    def module_made(self, module: Module, site: int) -> None:
+        made, key = self._made_at, id(module)
+        made[key] = weakref.ref(module, lambda _: made.pop(key, None)), site
+
+    def module_site(self, where: Where) -> int:
+        """Where the library's module that is running was built, if the trace saw that."""
+        module = where.modules[0].f_locals["self"] if where.modules and where.spot.via else None
+        return self._made_at.get(id(module), (None, NOWHERE))[1]
+
     def name_parameter(self, tensor: Tensor, entry: Entry, where: Where, path: str) -> None:
         """Name a parameter after the running module, where that is its owner."""
         if where.modules:
@@ -84,6 +95,8 @@ class Names:
         if self._last is not None:
             spot, marks, module, result = self._last
             self._last = None
+            if where is not None and _continues(spot, marks[0], where):
+                spot.assigning = ()  # this op's result is never what the statement binds
             for level in spot.assigning:
                 line, (frame_id, lasti) = spot.lines[level], marks[level]
                 frame = next((each for each in frames if id(each) == frame_id), None)
@@ -113,25 +126,27 @@ class Names:
     def after_op(self, where: Where, module: str, results: list[Value]) -> None:
         spot = where.spot
         line = spot.lines[0]
-        if line.direct and 0 not in spot.assigning:
+        if line.direct and spot.exact:
             owner = module if line.scope else ""
             names = spot.names.get(owner)
             if names is None:
                 names = spot.names[owner] = tuple(
                     Name(p[0], line.scope, owner) for p in line.direct
                 )
-            for index, value in enumerate(results[:_MAX_ITEMS]):
-                for name in names:
-                    if len(results) > 1:
-                        name = Name(f"{name.text}[{index}]", name.scope, name.module)
-                    self._add(value, name)
+            if len(results) == 1 and not results[0].names and not results[0].leaf:
+                results[0].names = names
+            else:
+                for index, value in enumerate(results[:_MAX_ITEMS]):
+                    suffix = f"[{index}]" if len(results) > 1 else ""
+                    for name in names:
+                        self._add(value, Name(name.text + suffix, name.scope, name.module))
         if spot.assigning:
             marks = [(id(frame), frame.f_lasti) for frame in where.frames]
             owner = self._user_module(where) if spot.via else module
             self._last = spot, marks, owner, results[0] if len(results) == 1 else None
             self._last_globals = where.frames[-1].f_globals
 
-    def scan(self, frames: list[FrameType], deep: bool = True) -> None:
+    def scan(self, frames: list[FrameType]) -> None:
         """Name what the variables of these frames lead to."""
         modules: list[tuple[Module, str, str]] = []
         budget = iter(range(_MAX_OBJECTS))
@@ -143,7 +158,7 @@ class Names:
                         self._add(entry.value, Name(text, scope))
                         if not scope:
                             self._recording.bindings[text] = entry.value.id
-                elif deep and _is_user_name(text):
+                elif _is_user_name(text):
                     for path, found in self._search(item, text, _MAX_DEPTH, budget):
                         if _is(found, Module):
                             modules.append((found, path, scope))
@@ -154,8 +169,7 @@ class Names:
         for module, path, scope in modules:
             if not scope or not self._path_of(module):
                 self._name_module(module, path, scope, True, id(module) in self._called)
-        if deep:
-            self._tensors.unnamed_parameters = False
+        self._tensors.unnamed_parameters = False
 
     def reachable(self, frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
         """Tensors and arrays that the variables of these frames hold, with their names."""
@@ -312,13 +326,28 @@ class Names:
 
     def _forget(self, key: int) -> Callable[[Any], object]:
         paths, called = self._paths, self._called
-        return lambda _: (paths.pop(key, None), called.discard(key))
+
+        def forget(_: object) -> None:
+            paths.pop(key, None)
+            called.discard(key)
+
+        return forget
 
     def _add(self, value: Value, name: Name) -> None:
         if name not in value.names and len(value.names) < _MAX_NAMES and name.text != "_":
             value.names = (*value.names, name)
         if value.leaf and (leaf := self._recording.leaves.get(value.leaf)) is not None:
             leaf.names = value.names
+
+
+def _continues(last: Spot, mark: tuple[int, int], where: Where) -> bool:
+    """Whether this op is further on in the same run of the same statement."""
+    before, now = last.lines[0], where.spot.lines[0]
+    return (
+        before.statement is now.statement
+        and id(where.frames[0]) == mark[0]
+        and any(node is now.node for node in syntax.ancestors(before.node))
+    )
 
 
 def _is(item: Any, kind: type) -> bool:

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ..records import GIVEN, Value
 from . import measure, ops
-
-if TYPE_CHECKING:
-    from .context import Context
-    from .forward import Call
+from .call import Call
+from .context import Context
 
 
-def check(context: Context, call: Call, tensor: Tensor, value: Value, inputs: list[Value]) -> None:
-    inherited = False
-    for each in inputs:
-        if each.nans or each.infs:
-            inherited = True
+def check(
+    context: Context, call: Call, tensor: Tensor, value: Value, inputs: list[Value], inherited: int
+) -> None:
+    """`inherited` is not zero if an input is known to hold NaN or inf."""
     info = call.info
     # Off the CPU the inputs' counts may still be on their way, so nothing can be skipped.
-    if not info.may_overflow and not inherited and tensor.is_cpu and not _has_constant(call):
-        return
+    if value.device in measure.IMMEDIATE_DEVICES:
+        if not info.may_overflow and not inherited and not _has_constant(call):
+            return
+        is_plain = type(tensor) is Tensor and value.memory and value.dtype == "float32"
+        if (
+            is_plain
+            and info.name not in ops.UNINITIALISED
+            and measure.sum_is_finite(tensor, value.shape)
+        ):
+            return
     if info.name in ops.UNINITIALISED or not count(context, tensor, value):
         return
     if _has_constant(call):
@@ -49,7 +53,7 @@ def count(context: Context, tensor: Tensor, value: Value) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return False
     data = measure.readable(tensor)
-    if data is None or (not value.shape and data.dim()) or not measure.has_memory(data):
+    if data is None or (not value.shape and data.dim()):
         return False
     counts = measure.count_nonfinite(data)
     if isinstance(counts, Tensor):

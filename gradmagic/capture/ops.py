@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     IGNORED = enum.auto()
     OP = enum.auto()
     ESCAPE = enum.auto()  # hands the numbers to Python or numpy

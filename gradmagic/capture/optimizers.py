@@ -130,6 +130,8 @@ class Optimizers:
             # Fused kernels and other people's optimizers may write without autograd noticing.
             fused = any(group.get("fused") for group in optimizer.param_groups)
             trusted = type(optimizer).__module__.startswith("torch.optim") and not fused
+            if not trusted or any(group.get("nesterov") for group in optimizer.param_groups):
+                context.leaf_copies.settle()  # these may also write to the gradients
             for _, tensor in leaves:
                 context.writes.before(tensor, self._tensors.entries[id(tensor)].memory, trusted)
             # GradScaler hands a fused optimizer `found_inf`, and it then skips the step itself.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,6 +46,7 @@ def missing_features() -> list[str]:
 
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = find("_C._DisableTorchDispatch") or contextlib.nullcontext
+_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 next_sequence_number: Callable[[], int] = find("_C._autograd._get_sequence_nr") or int
 in_functorch: Callable[[], bool] = find("_C._are_functorch_transforms_active") or bool
 in_jit_trace: Callable[[], bool] = find("_C._is_tracing") or bool
@@ -53,6 +56,26 @@ AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = torch.autograd.function.BackwardCFunction
 DYNAMO_MODULE = "torch._dynamo.eval_frame"
 DYNAMO_SWITCH = "_maybe_set_eval_frame"
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """Our own ops must not reach the user's modes, subclasses or profiler."""
+    with no_function_modes(), no_dispatch_modes():
+        if in_profiler():
+            with _hidden_from_profiler():
+                yield
+        else:
+            yield
+
+
+def must_hide() -> bool:
+    """Whether `no_function_modes`, which is much cheaper than `no_modes`, is not enough."""
+    return bool(_dispatch_modes()) or in_profiler()
+
+
+def in_forward_ad() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
 def module_call_code() -> object:
@@ -68,8 +91,15 @@ def function_of(node: Node) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
+_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    try:
+        return [*map(_version, tensors)]
+    except RuntimeError:
+        return [*map(version, tensors)]
 
 
 def version(tensor: Tensor) -> int:
@@ -111,28 +141,52 @@ def module_members(module: torch.nn.Module) -> tuple[Any, Any, Any]:
     return state.get("_modules", {}), state.get("_parameters", {}), state.get("_buffers", {})
 
 
-@functools.cache
 def _saved_slots(kind: type) -> tuple[str, ...]:
     if find("_C._autograd.SavedTensor.data") is None:
         return ()
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
-def saved_tensors(node: Node) -> list[tuple[str, Tensor]]:
-    """What a node has saved, by slot. Nothing is unpacked, so no hook of the user's runs."""
+saved_slots: Callable[[type], tuple[str, ...]] = functools.lru_cache(4096)(_saved_slots)
+
+
+def saved_in(node: Node, slot: str) -> list[Tensor]:
+    """What a node has saved in a slot. Nothing is unpacked, so no hook of the user's runs."""
+    try:
+        raw = getattr(node, slot)
+    except RuntimeError:  # already freed
+        return []
     found = []
-    kind = CustomNode if isinstance(node, CustomNode) else type(node)
-    for slot in _saved_slots(kind):
-        try:
-            raw = getattr(node, slot)
-        except RuntimeError:  # already freed
-            continue
-        for saved in raw if isinstance(raw, tuple) else (raw,):
-            if saved is not None and saved.unpack_hook is None:
-                data = saved.data
-                if data is not None:
-                    found.append((slot[11:], data))
+    for saved in raw if type(raw) is tuple else (raw,):
+        if saved is not None and (data := saved.data) is not None and saved.unpack_hook is None:
+            found.append(data)
     return found
+
+
+def saved_tensors(node: Node) -> list[tuple[str, Tensor]]:
+    """All that a node has saved, each with the name of its slot, such as "self" or "result"."""
+    slots = saved_slots(type(node))
+    return [(s.removeprefix("_raw_saved_"), each) for s in slots for each in saved_in(node, s)]
+
+
+class SharedHook:
+    """One gradient hook for many nodes, which costs a fraction of a hook for each.
+
+    It is called with the gradient of a node's first output, after the user's tensor hooks.
+    """
+
+    available = find("_C._current_autograd_node") is not None
+    running_node = staticmethod(find("_C._current_autograd_node") or bool)
+
+    def __init__(self, hook: Callable[[Tensor | None], None]) -> None:
+        self._carrier = torch.empty(0, device="cpu")
+        self._hooks = self._carrier._backward_hooks = OrderedDict({0: hook})
+
+    def add_to(self, node: Node) -> None:
+        node._register_hook_dict(self._carrier)
+
+    def remove(self) -> None:
+        self._hooks.clear()
 
 
 def saved_tensor_hooks_active() -> bool:
@@ -141,7 +195,7 @@ def saved_tensor_hooks_active() -> bool:
 
 
 @contextlib.contextmanager
-def hidden_from_profiler() -> Iterator[None]:
+def _hidden_from_profiler() -> Iterator[None]:
     switch = find("autograd._enable_record_function") or bool
     switch(False)
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
@@ -17,14 +16,15 @@ from . import context as limits
 from . import nonfinite, piles, private
 from .attributes import Attributes
 from .backward import Backward
+from .call import Call
 from .context import Context, Settings
-from .forward import Call, Forward
+from .forward import Forward
 from .functions import Functions
 from .interception import Interception
 from .ops import OpInfo, Role
 from .optimizers import Optimizers
-from .private import Node, in_functorch, in_jit_trace, no_dispatch_modes, no_function_modes
-from .sites import Where, read_locals
+from .private import Node, in_functorch, in_jit_trace, must_hide, no_function_modes, no_modes
+from .sites import read_locals
 from .tensors import Life, tensors_in
 
 _OP = Role.OP
@@ -41,19 +41,19 @@ class Recorder:
         self.recording.gaps += private.missing_features()
         self.watching = True
         self._thread = 0
+        self._hidden: Callable[[], Any] = no_modes
         self._captured: list[Tensor] | None = None  # set inside a custom Function's forward
-        self._module_sites: dict[int, tuple[weakref.ref[Any], int]] = {}
         forward = self._forward = Forward(context, self._begin_step)
         attributes = self._attributes = Attributes(context, forward)
         backward = self._backward = Backward(context, forward, attributes)
         self._functions = Functions(context, forward)
         self.optimizers = Optimizers(context)
         self._interception = Interception(self)
-        forward.module_sites = self._module_site
         context.names.on_optimizer = self.optimizers.note
         context.tensors.on_untraced_graph = self._untraced_graph
         self._begin: dict[Role, Callable[..., Call | None]] = {
             Role.BACKWARD: backward.begin,
+            Role.SET_GRAD: attributes.begin_grad_set,
             Role.SET_DATA: attributes.begin_data_set,
             Role.SET_FLAG: attributes.begin_flag_set,
         }
@@ -107,6 +107,7 @@ class Recorder:
         self.optimizers.inside, self._captured = False, None
         with context.unseen():
             context.pending.fetch()
+            context.leaf_copies.settle()
             context.names.before_op(None)
             context.names.scan(frames)
             self._note_ending(error)
@@ -114,17 +115,21 @@ class Recorder:
             context.ledger.find_holders(context.names.reachable(frames))
             piles.record_piles(context)
 
+    def gradients(self) -> dict[int, Tensor]:
+        with self.context.unseen():
+            self.context.leaf_copies.settle()
+        return self.context.kept.gradients()
+
     def final_gradients(self) -> dict[int, Tensor]:
         """The kept gradients, off the accelerator."""
-        with no_function_modes(), no_dispatch_modes():
-            return {key: each.cpu() for key, each in self.context.kept.gradients().items()}
+        with no_modes():
+            return {key: each.cpu() for key, each in self.gradients().items()}
 
     def release(self) -> None:
         self.context.release()
         self.context.settings = Settings()
         self.optimizers.release()
         self._interception.release()
-        self._module_sites.clear()
 
     def forget_dropped(self) -> None:
         """After steps were dropped from the recording, let go of what served only them."""
@@ -156,7 +161,8 @@ class Recorder:
                     self._attributes.zero_grad(args[0], frame)
             return None
         try:
-            with no_function_modes(), no_dispatch_modes():
+            self._hidden = no_modes if must_hide() else no_function_modes
+            with self._hidden():
                 if in_functorch() or in_jit_trace() or self._captured is not None:
                     return self._note_hidden(args, kwargs)
                 if role is _OP:
@@ -171,7 +177,7 @@ class Recorder:
 
     def after(self, call: Call, result: Any) -> None:
         try:
-            with no_function_modes(), no_dispatch_modes():
+            with self._hidden():
                 self._finish[call.info.role](call, result)
         except Exception as error:
             self.context.fault(error)
@@ -242,9 +248,7 @@ class Recorder:
 
     def module_made(self, module: Any, frame: FrameType) -> None:
         with self.context.unseen():
-            table, key = self._module_sites, id(module)
-            forget = weakref.ref(module, lambda _: table.pop(key, None))
-            table[key] = forget, self.context.sites.index(frame)
+            self.context.names.module_made(module, self.context.sites.index(frame))
 
     def swapped(self, tensor: Tensor) -> None:
         """The object is about to get another tensor's contents."""
@@ -261,10 +265,6 @@ class Recorder:
                 self.recording.opaque = True
                 return where.spot.index
         return NOWHERE
-
-    def _module_site(self, where: Where) -> int:
-        module = where.modules[0].f_locals["self"] if where.modules and where.spot.via else None
-        return self._module_sites.get(id(module), (None, NOWHERE))[1]
 
     def _note_hidden(self, args: Any, kwargs: Any) -> None:
         if in_functorch():
@@ -294,7 +294,7 @@ class Recorder:
 
     def _untraced_graph(self, value: Value, life: Life, nodes: list[Node], region: str) -> None:
         for node in nodes:
-            self.context.writes.note_saves(node, life)
+            self.context.writes.note_saves(node, private.sequence_number(node), life)
         if region or value.site == NOWHERE:
             return
         place = self.recording.sites[value.site].location
@@ -334,4 +334,4 @@ class Recorder:
             context.last_failure = None
 
 
-_CLEARING = (Role.GET_GRAD, Role.SET_GRAD, Role.SET_FLAG)
+_CLEARING = (Role.SET_GRAD, Role.SET_FLAG)

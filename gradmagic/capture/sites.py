@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import inspect
 import linecache
 import os
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import executing
 import torch
+from msgspec import Struct
 
 from ..records import NOWHERE, Location, Name, Recording, Site
 from . import private, syntax
@@ -67,11 +69,12 @@ class Spot:
     index: int
     lines: tuple[syntax.Line, ...]
     via: str
+    exact: bool  # the source alone tells that the op's result is what the statement binds
     assigning: tuple[int, ...]  # frames whose statement binds a name that has to be looked up
     names: dict[str, tuple[Name, ...]] = field(default_factory=dict)  # by module path
 
 
-class Where(NamedTuple):
+class Where(Struct):
     """Holds live frames: use it during the call that it describes, and never keep it."""
 
     spot: Spot
@@ -95,7 +98,7 @@ class Sites:
     def locate(self, frame: FrameType | None) -> Where | None:
         """Where the user's code is, or None if what runs is not on the user's behalf."""
         kinds, opener = self._kinds, self.opener
-        key: list[int] = []
+        key: tuple[int, ...] = ()
         frames: list[FrameType] = []
         modules: list[FrameType] = []
         via = None
@@ -117,10 +120,11 @@ class Sites:
             frame = frame.f_back
         if not frames:
             return None
-        key.append(id(via))
-        spot = self._spots.get(tuple(key))
+        if via is not None:
+            key += (id(via),)
+        spot = self._spots.get(key)
         if spot is None:
-            spot = self._spots[tuple(key)] = self._new_spot(frames, via)
+            spot = self._spots[key] = self._new_spot(frames, via)
         return Where(spot, frames, modules)
 
     def index(self, frame: FrameType | None) -> int:
@@ -203,9 +207,9 @@ class Sites:
         callers = tuple(dict.fromkeys(x.location for x in lines if x.location != first.location))
         name = "" if via is None or _is_operator(via) else via.co_name
         index = self.add(Site(first.location, callers, first.scope, first.expression, name))
-        exact = not name and all(len(path) == 1 for path in first.direct) and first.direct
+        exact = not name and bool(first.direct) and all(len(path) == 1 for path in first.direct)
         levels = range(1 if exact else 0, len(lines))
-        return Spot(index, lines, name, tuple(n for n in levels if lines[n].targets))
+        return Spot(index, lines, name, exact, tuple(n for n in levels if lines[n].targets))
 
     def _line(self, frame: FrameType) -> syntax.Line:
         key = (id(frame.f_code), frame.f_lasti)
@@ -237,16 +241,18 @@ def _shorten(filename: str) -> str:
     return filename.removeprefix(here)
 
 
+@functools.lru_cache(32)
+def _parse(filename: str, lines: tuple[str, ...]) -> executing.Source:
+    return executing.Source(filename, lines)
+
+
 def _source_class(document: Callable[[str], Document]) -> type[executing.Source]:
-    """`executing` caches on the class for ever, so each trace gets a class of its own."""
-    parsed: dict[str, executing.Source] = {}
+    """`executing` caches code objects on the class for ever, so each trace gets a class."""
 
     class Source(executing.Source):
         @classmethod
         def for_filename(cls, filename: Any, *args: Any, **kwargs: Any) -> executing.Source:
-            if filename not in parsed:
-                parsed[filename] = cls(filename, document(filename).compiled or [])
-            return parsed[filename]
+            return _parse(filename, tuple(document(filename).compiled or ()))
 
     return Source
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -19,9 +20,14 @@ from .writes import Saved
 Grads = tuple[Tensor | None, ...]
 
 
-@functools.lru_cache(4096)
-def _is_singular(name: str) -> bool:
-    return name.startswith(SINGULAR_NODES) and not name.startswith("LogSoftmax")
+def _needs_a_look(kind: type) -> bool:
+    """Custom steps, and those with a slope that can be infinite."""
+    name = kind.__name__
+    is_singular = name.startswith(SINGULAR_NODES) and not name.startswith("LogSoftmax")
+    return is_singular or issubclass(kind, private.CustomNode)
+
+
+needs_a_look: Callable[[type], bool] = functools.lru_cache(1024)(_needs_a_look)
 
 
 class StepHooks:
@@ -37,10 +43,10 @@ class StepHooks:
             self._record.used |= function.__name__ == "BackwardHookFunction"
             code = backward_code(function)
             if origin is not None and code is not None and self._context.sites.is_user(code):
-                self._watch_custom(node, function, origin.outputs[-1][1])
+                self._watch_custom(node, function, origin.value)
             return True
-        if origin is not None and _is_singular(type(node).__name__):
-            hook = functools.partial(self._find_birth, node, origin.outputs[-1][1])
+        if origin is not None and needs_a_look(type(node)):
+            hook = functools.partial(self._find_birth, node, origin.value)
             self._handles.append(node.register_hook(hook))
         return False
 

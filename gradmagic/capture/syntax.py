@@ -98,12 +98,10 @@ def read_line(location: Location, scope: str, node: ast.AST | None, stmt: ast.st
         line.expression = ast.unparse(node)
     if stmt is None:
         return line
-    parent = getattr(node, "parent", None)
     line.reads = names_read(node if isinstance(node, ast.expr) and line.expression else stmt)
     if isinstance(getattr(node, "ctx", None), ast.Store):
         line.reads = names_read(stmt)
-    if not isinstance(parent, ast.BinOp):  # else another op of this statement follows
-        line.targets = tuple(path for target in _targets(stmt) for path in _paths(target))
+    line.targets = tuple(path for target in _targets(stmt) for path in _paths(target))
     if isinstance(stmt, ast.Assign | ast.AnnAssign) and stmt.value is node:
         line.direct = tuple(filter(None, map(_path, _targets(stmt))))
     line.returned = isinstance(stmt, ast.Return) and stmt.value is node

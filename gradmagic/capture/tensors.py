@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from ..records import (
@@ -36,46 +37,46 @@ class Ref(weakref.ref):  # type: ignore[type-arg]
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
 
-class Life:
+class Keyed(Ref):
+    """Knows its place in a table, so that it can leave when its object dies."""
+
+    __slots__ = ("key",)
+    key: int
+
+
+class Life(Struct, eq=False, weakref=True):
     """Stands for an op's autograd nodes, and is alive for as long as they are.
 
     Nodes cannot be weakly referenced. Each tensor's entry holds its Life and each Life holds
     those of its inputs, so reference counting mirrors autograd's own.
     """
 
-    __slots__ = ("__weakref__", "entered", "freed", "parents", "saved_bytes", "value")
-
-    def __init__(self, parents: list[Life], value: Value) -> None:
-        self.parents = parents
-        self.value = value
-        self.entered = self.freed = False
-        self.saved_bytes = 0
+    parents: tuple[Life, ...]
+    value: Value
+    entered: bool = False
+    freed: bool = False
+    saved_bytes: int = 0
 
 
-class Memory(Ref):
+class Memory(Struct, gc=False, eq=False):
     """A storage: who saved it and what was last written to it."""
 
-    __slots__ = (
-        "foreign", "foreign_site", "grad_of", "id", "key", "leaf", "saves", "spoiled", "weights",
-        "written",
-    )  # fmt: skip
-    key: int
+    storage: Keyed
     id: int
-    saves: list[Any]
-    spoiled: list[Any]
-    written: Value | None
-    foreign: bool  # numpy may write to it unseen
-    foreign_site: int
-    weights: bool
-    leaf: int  # the leaf that lives in it
-    grad_of: int  # the leaf whose .grad it is
+    saves: Any = ()  # a list once there are some; most storages are never saved
+    spoiled: Any = ()
+    written: Value | None = None
+    foreign: bool = False  # numpy may write to it unseen
+    foreign_site: int = NOWHERE
+    weights: bool = False
+    leaf: int = 0  # the leaf that lives in it
+    grad_of: int = 0  # the leaf whose .grad it is
 
 
-class Entry(Ref):
+class Entry(Keyed):
     """A live tensor."""
 
-    __slots__ = ("flag", "key", "life", "memory", "seen", "value")
-    key: int
+    __slots__ = ("flag", "life", "memory", "seen", "value")
     value: Value
     memory: Memory | None
     life: Life | None
@@ -83,15 +84,20 @@ class Entry(Ref):
     flag: bool  # requires_grad when `value` was recorded
 
 
-class Origin:
-    """The values that an autograd node made, by output number."""
+class Origin(Struct, gc=False):
+    """A value that an autograd node made. `earlier` leads to the node's other values."""
 
-    __slots__ = ("kind", "life", "outputs")
+    kind: type
+    life: weakref.ref[Life]
+    output: int
+    value: Value
+    earlier: Origin | None
 
-    def __init__(self, kind: type, life: Life) -> None:
-        self.kind = kind
-        self.life = weakref.ref(life)
-        self.outputs: list[tuple[int, Value]] = []
+    def __iter__(self) -> Iterator[tuple[int, Value]]:
+        origin: Origin | None = self
+        while origin is not None:
+            yield origin.output, origin.value
+            origin = origin.earlier
 
 
 class Tensors:
@@ -122,11 +128,9 @@ class Tensors:
             return None
         memory = self._memories.get(id(storage))
         if memory is None:
-            memory = self._memories[id(storage)] = Memory(storage, self._forget_memory)
-            memory.key, memory.id = id(storage), self.next_id()
-            memory.saves, memory.spoiled, memory.written = [], [], None
-            memory.foreign = memory.weights = False
-            memory.foreign_site, memory.leaf, memory.grad_of = NOWHERE, 0, 0
+            reference = Keyed(storage, self._forget_memory)
+            reference.key = id(storage)
+            memory = self._memories[reference.key] = Memory(reference, self.next_id())
         return memory
 
     def entry(self, tensor: Tensor, site: int, look_at_graph: bool = True) -> Entry:
@@ -152,7 +156,7 @@ class Tensors:
     ) -> Value:
         try:
             shape = tuple(tensor.shape)
-            if type(tensor) is not Tensor or tensor.is_nested:
+            if type(tensor) is not Tensor:
                 shape = tuple(size if type(size) is int else -1 for size in shape)
         except RuntimeError:  # nested, or not yet materialised
             shape = ()
@@ -174,20 +178,23 @@ class Tensors:
             value.names = entry.value.names
         entry.value, entry.life, entry.flag = value, life, tensor.requires_grad
         memory = entry.memory = self.memory_of(tensor)
-        entry.seen = None
-        if memory is not None:
+        if memory is None:
+            entry.seen = None
+        else:
             value.memory, entry.seen = memory.id, memory.written
         return entry
 
-    def attach(self, tensor: Tensor, node: Node, value: Value, life: Life) -> None:
-        """Note that the gradient which `node` receives for the tensor is the value's."""
+    def attach(self, tensor: Tensor, node: Node, value: Value, life: Life) -> int:
+        """Note that what `node` receives for the tensor is the value's gradient. Gives its number."""
         value.requires_grad = True
         value.ancestry |= FROM_GRAPH
-        number = private.sequence_number(node)
-        origin = self.origins.get(number)
-        if origin is None or origin.kind is not type(node):
-            origin = self.origins[number] = Origin(type(node), life)
-        origin.outputs.append((tensor.output_nr, value))
+        number, kind = private.sequence_number(node), type(node)
+        earlier = self.origins.get(number)
+        if earlier is None or earlier.kind is not kind:
+            self.origins[number] = Origin(kind, weakref.ref(life), tensor.output_nr, value, None)
+        else:
+            self.origins[number] = Origin(kind, earlier.life, tensor.output_nr, value, earlier)
+        return number
 
     def origin_of(self, node: Node) -> Origin | None:
         # Each thread numbers its own nodes, so the number alone could be another node's.
@@ -271,7 +278,7 @@ class Tensors:
                 op, site, what = OPAQUE, region_site, region
                 break
         value = self.new_value(tensor, op if inside else "alias", site, "", tuple(inputs))
-        life = Life([parent for parent in inputs.values() if parent], value)
+        life = Life(tuple(filter(None, inputs.values())), value)
         self.attach(tensor, node, value, life)
         entry = self.bind(tensor, value, life)
         if inside and self.on_untraced_graph is not None:
@@ -294,9 +301,9 @@ class Tensors:
         life, tracked = entry.life, False
         if node is not None:
             origin = self.origin_of(node)
-            tracked = origin is None or all(made.id != old.id for _, made in origin.outputs)
+            tracked = origin is None or all(made.id != old.id for _, made in origin)
             base = self.entries.get(id(private.base_of(tensor)))
-            life = Life([each for each in (entry.life, base and base.life) if each], value)
+            life = Life(tuple(filter(None, (entry.life, base.life if base else None))), value)
             self.attach(tensor, node, value, life)
         if written.requires_grad and not (tracked and node is not None):
             value.blocked, value.cut = (written.id,), "write through a detached alias"
@@ -307,14 +314,13 @@ class Tensors:
 
 def _remover(table: dict[int, Any]) -> Callable[[Any], None]:
     def remove(dead: Any) -> None:
-        if table.get(dead.key) is dead:
-            del table[dead.key]
+        table.pop(dead.key, None)  # the id is not free for another object until this returns
 
     return remove
 
 
 def _output(origin: Origin, number: int) -> Value | None:
-    return next((value for each, value in reversed(origin.outputs) if each == number), None)
+    return next((value for each, value in origin if each == number), None)
 
 
 def grad_fn(tensor: Tensor) -> Node | None:
@@ -326,7 +332,7 @@ def grad_fn(tensor: Tensor) -> Node | None:
 
 def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
     for item in items:
-        if isinstance(item, Tensor):
+        if type(item) is Tensor or isinstance(item, Tensor):
             found.append(item)
         # A long list that starts with a number is data, and too slow to search.
         elif isinstance(item, (list, tuple)) and (len(item) < 64 or type(item[0]) not in _NUMBERS):

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import private
+from .call import Call
 from .tensors import tensors_in
-
-if TYPE_CHECKING:
-    from .forward import Call
 
 _RESULT = -1
 _known: dict[tuple[Any, ...], list[int]] = {}
@@ -34,7 +33,7 @@ def predict(call: Call) -> list[tuple[Tensor, bool]]:
     ]
 
 
-def _rehearse(call: Call, requires_grad: list[bool]) -> list[int]:
+def _rehearse(call: Call, requires_grad: Sequence[bool]) -> list[int]:
     """Run the op on copies that are not views, and see which of them it saves."""
     generator_state = torch.get_rng_state()
     try:

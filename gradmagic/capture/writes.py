@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from ..records import Hazard, Value, Write
@@ -17,21 +18,20 @@ EVIDENCE_BUDGET = 64 * 2**20  # for the values that writes have replaced
 _MAX_HAZARDS = 4  # recorded for each write, and for each saved tensor
 
 
-class Saved(Ref):
+class Saved(Struct, gc=False, eq=False):
     """A tensor that one backward step will read."""
 
-    __slots__ = ("hazards", "life", "node", "old", "old_size", "swapped", "version")
+    tensor: weakref.ref[Tensor]
     node: int
     version: int
     life: weakref.ref[Life]
-    hazards: list[Hazard] | None
-    old: Tensor | None  # what it held when it was saved, where a write may go unseen
-    old_size: int
-    swapped: bool
+    hazards: list[Hazard] | None = None
+    old: Tensor | None = None  # what it held when it was saved, where a write may go unseen
+    old_size: int = 0
 
     def needed(self) -> bool:
         life = self.life()
-        return life is not None and not life.freed and self() is not None
+        return life is not None and not life.freed and self.tensor() is not None
 
 
 class Writes:
@@ -45,10 +45,13 @@ class Writes:
     def release(self) -> None:
         self.watched.clear()
 
-    def note_saves(self, node: Node, life: Life, versions: dict[int, int] | None = None) -> None:
+    def note_saves(
+        self, node: Node, number: int, life: Life, versions: dict[int, int] | None = None
+    ) -> None:
         """`versions` has those from before the op, which may have overwritten what it saved."""
-        for _, tensor in private.saved_tensors(node):
-            self.note_saved(tensor, private.sequence_number(node), life, versions)
+        for slot in private.saved_slots(type(node)):
+            for tensor in private.saved_in(node, slot):
+                self.note_saved(tensor, number, life, versions)
 
     def note_saved(
         self, tensor: Tensor, node: int, life: Life, versions: dict[int, int] | None = None
@@ -57,17 +60,18 @@ class Writes:
         memory = entry.memory if entry is not None else self._tensors.memory_of(tensor)
         if memory is None:
             return
-        saved = Saved(tensor)
-        saved.node, saved.life, saved.version = node, weakref.ref(life), private.version(tensor)
-        saved.hazards, saved.old, saved.old_size, saved.swapped = None, None, 0, False
-        if versions:
-            saved.version = versions.get(id(tensor), saved.version)
-        saves = memory.saves
-        saves.append(saved)
-        if not len(saves) & (len(saves) - 1) and len(saves) >= 16:
-            saves[:] = [each for each in saves if each.needed()]
+        version = private.version(tensor)
+        if versions is not None:
+            version = versions.get(id(tensor), version)
+        saved = Saved(Ref(tensor), node, version, weakref.ref(life))
+        if not (saves := memory.saves):
+            memory.saves = [saved]
+        else:
+            saves.append(saved)
+            if len(saves) >= 16 and not len(saves) & (len(saves) - 1):
+                saves[:] = [each for each in saves if each.needed()]
         if not memory.weights:
-            life.saved_bytes += tensor.numel() * tensor.element_size()
+            life.saved_bytes += tensor.nbytes
             if memory.foreign:
                 self._watch_foreign(saved, tensor)
 
@@ -75,7 +79,7 @@ class Writes:
         """From now on the memory can change unseen, so what is saved of it needs a copy."""
         memory.foreign, memory.foreign_site = True, site
         for saved in memory.saves:
-            if saved.needed() and (tensor := saved()) is not None:
+            if saved.needed() and (tensor := saved.tensor()) is not None:
                 self._watch_foreign(saved, tensor)
 
     def before(self, target: Tensor, memory: Memory | None, trust_version: bool = True) -> None:
@@ -83,9 +87,9 @@ class Writes:
         if memory is None or not memory.saves:
             return
         base = private.base_of(target)
-        memory.saves[:] = [saved for saved in memory.saves if saved.needed()]
+        memory.saves = [saved for saved in memory.saves if saved.needed()]
         for saved in memory.saves:
-            tensor = saved()
+            tensor = saved.tensor()
             if tensor is None or saved.old is not None:
                 continue
             noticed = trust_version and private.base_of(tensor) is base
@@ -96,10 +100,10 @@ class Writes:
         """Add to the write the saved tensors that it has spoiled."""
         if memory is None or not (memory.saves or memory.spoiled):
             return
-        memory.spoiled[:] = [saved for saved in memory.spoiled[-2:] if saved.needed()]
+        memory.spoiled = [saved for saved in memory.spoiled[-2:] if saved.needed()]
         intact = []
         for saved in [*memory.saves, *memory.spoiled]:
-            tensor = saved()
+            tensor = saved.tensor()
             if tensor is None or not saved.needed():
                 continue
             version = private.version(tensor)
@@ -116,21 +120,20 @@ class Writes:
                 self._drop_copy(saved)
             if saved not in memory.spoiled:
                 intact.append(saved)
-        memory.saves[:] = intact
+        memory.saves = intact
 
     def before_swap(self, tensor: Tensor, memory: Memory | None, write: Write) -> None:
         """`tensor.data = new` changes what was saved with no write to any memory."""
         for saved in memory.saves if memory else ():
-            if saved() is tensor and saved.needed():
+            if saved.tensor() is tensor and saved.needed():
                 if saved.old is None:
                     self._copy(saved, tensor)
-                saved.swapped = True
                 self._add_hazard(write, saved, loud=False)
 
     def move_swapped(self, tensor: Tensor, old: Memory | None, new: Memory | None) -> None:
         if old is not None and new is not None and old is not new:
-            new.saves += [saved for saved in old.saves if saved() is tensor]
-            old.saves[:] = [saved for saved in old.saves if saved() is not tensor]
+            new.saves = [*new.saves, *(saved for saved in old.saves if saved.tensor() is tensor)]
+            old.saves = [saved for saved in old.saves if saved.tensor() is not tensor]
 
     def node_runs(
         self, node: Node, saves: list[Saved], grads: tuple[Tensor, ...], now: int
@@ -139,7 +142,7 @@ class Writes:
         changed: list[tuple[Saved, Tensor]] = []
         raises = any(h.loud for saved in saves for h in saved.hazards or ())
         for saved in saves:
-            tensor = saved()
+            tensor = saved.tensor()
             differs = tensor is not None and self._differs(saved, tensor)
             if differs and tensor is not None and not raises:
                 if saved.hazards is None:
@@ -163,7 +166,7 @@ class Writes:
         """Forget saves whose graph is gone. At the end, look for numpy's writes in the rest."""
         for node, saves in list(self.watched.items()):
             for saved in saves:
-                tensor = saved()
+                tensor = saved.tensor()
                 if not saved.needed():
                     self._drop_copy(saved)
                     for hazard in saved.hazards or ():

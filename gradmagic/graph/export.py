@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import networkx as nx
-
 from .flow import Flow, carries, severs
 
 if TYPE_CHECKING:
@@ -13,12 +11,14 @@ if TYPE_CHECKING:
 
 
 def annotated_graph(flow: Flow) -> Graph:
-    graph: Graph = nx.DiGraph()
+    graph: Graph = type(flow.graph)()
     for node in flow.graph:
         value = flow.values[node]
         leaf = flow.leaves.get(value.leaf)
         backward = flow.latest_pass.get(node)
-        norm = leaf.norm if leaf and value.requires_grad else backward and backward.grads[node]
+        norm = backward.grads[node] if backward else None
+        if leaf and value.requires_grad:
+            norm = leaf.norm
         graph.add_node(
             node,
             name=flow.name(leaf or value) or None,

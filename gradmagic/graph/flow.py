@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import networkx as nx
-
 from ..records import (
     ALIAS_WRITE,
     EARLIER_GRAPH,
@@ -32,6 +30,8 @@ from ..records import (
 )
 
 if TYPE_CHECKING:
+    import networkx as nx
+
     Graph = nx.DiGraph[int]
 
 UNKNOWN = Site(Location("before the trace", 0, ""))
@@ -71,6 +71,8 @@ class Flow:
     @cached_property
     def graph(self) -> Graph:
         """Nodes are value ids. It is built when there is a symptom to follow."""
+        import networkx as nx  # it would double the time that loading the extension takes
+
         graph: Graph = nx.DiGraph()
         values = self.values
         graph.add_nodes_from(sorted(values))

@@ -108,7 +108,7 @@ def _status(norm: float | None, value: Value) -> str:
         return "None"
     if not math.isfinite(norm):
         return "NaN or inf"
-    return "all zero" if norm == 0 and math.prod(value.shape) else "fine"
+    return "all zero" if norm == 0 and value.size else "fine"
 
 
 def _row(
@@ -117,7 +117,7 @@ def _row(
 ) -> GradRow:  # fmt: skip
     if norm == UNMEASURED:
         norm, reason = None, "its numbers cannot be read"
-    rms = None if norm is None else norm / math.sqrt(max(1, math.prod(value.shape)))
+    rms = None if norm is None else norm / math.sqrt(max(1, value.size))
     return GradRow(
         name, flow.location(site), value.shape, value.dtype, value.device, norm, rms, status, reason,
         value.op, value.module, repeats, value.id,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from ..records import Recording
 from . import detach_rows, write_rows
@@ -28,9 +29,15 @@ def compact(
         steps.update((each - 1, each, each + 1))
 
     recording.dropped_steps += len({each.step for each in recording.passes} - steps)
-    for events in (recording.passes, recording.writes, recording.steps, recording.reads):
-        events[:] = [each for each in events if each.step in steps]  # type: ignore[assignment]
-    recording.failures[:] = [each for each in recording.failures if each.step in steps]
+    events: list[Any]
+    for events in (
+        recording.passes,
+        recording.writes,
+        recording.steps,
+        recording.reads,
+        recording.failures,
+    ):
+        events[:] = [each for each in events if each.step in steps]
     _drop_optimizers(recording)
     _drop_values(recording, steps, live_leaves, needed)
 

@@ -63,7 +63,7 @@ def _claim(
 ) -> Claim:
     origin, end = trail[0], trail[-1]
     kind = "NaN" if origin.nans else "inf"
-    size = max(1, math.prod(origin.shape))
+    size = max(1, origin.size)
     share = (
         f"{origin.nans or origin.infs:,} of {size:,} values are" if size > 1 else "the result is"
     )

@@ -53,7 +53,7 @@ _SUBSET = Verdict(
 
 
 def check(flow: Flow) -> Iterator[Claim]:
-    done = set()
+    done: set[tuple[int, int]] = set()
     for step in flow.recording.steps:
         backward = flow.pass_by_id.get(step.last_pass)
         optimizer = flow.recording.optimizers.get(step.optimizer)

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from ..graph import trails
@@ -27,7 +26,7 @@ def check(flow: Flow) -> Iterator[Claim]:
             continue
         trail = trails.main_trail(flow, backward, state)
         change = trails.change_along(backward, trail, growing=False)
-        if change is not None and change.orders <= -_ORDERS and math.prod(state.shape):
+        if change is not None and change.orders <= -_ORDERS and state.size:
             found.setdefault(backward.site, (backward, change, []))[2].append(leaf)
     for backward, change, leaves in found.values():
         culprit = change.culprit

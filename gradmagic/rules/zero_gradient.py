@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from ..graph import trails, wording
@@ -31,7 +30,7 @@ def check(flow: Flow) -> Iterator[Claim]:
         state = trails.state_in(flow, backward, leaf)
         if (
             state is not None
-            and math.prod(state.shape)
+            and state.size
             and (trail := trails.zeroing_trail(flow, backward, state))
         ):
             by_line.setdefault(trail[-1].site, (backward, trail, []))[2].append(leaf)

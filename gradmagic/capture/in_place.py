@@ -1,0 +1,77 @@
+"""Records an op's write: to the tensor's record, its aliases, and the leaf or gradient it hits."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..records import FROM_GRADIENT, NOWHERE, Value, Write
+from . import private
+from .call import Call
+from .context import Context
+from .tensors import Life, Memory
+
+_ZEROING = ("zero_", "_foreach_zero_")
+
+
+def record_write(
+    context: Context, call: Call, target: Tensor, value: Value, life: Life | None
+) -> None:
+    """`value` is the op's result, and `life` is None if autograd did not record it."""
+    tensors, recording = context.tensors, context.recording
+    entry = tensors.entries[id(target)]
+    old, memory = entry.value, entry.memory
+    write = Write(value.id, call.where.spot.index, tensors.step, call.info.name, old.id)
+    context.writes.after(write, target, memory)
+    if write.hazards:
+        write.made_at = context.names.module_site(call.where)
+    recording.writes.append(write)
+    if life is not None or not target.requires_grad:
+        tensors.bind(target, value, life)
+        if old.leaf and life is None:
+            tensors.make_leaf(target, entry, NOWHERE, old.leaf)
+        base = tensors.entries.get(id(private.base_of(target)))
+        if base is not None and life is not None:
+            base.life = life
+    elif old.leaf:  # under no_grad: the tensor stays the leaf that it was
+        value.inputs = tuple(each for each in value.inputs if each != old.id)
+        if not any(recording.values[each].requires_grad for each in value.inputs):
+            value.cut = ""
+    if memory is None:
+        return
+    value.memory, memory.written = memory.id, value
+    if entry.value is value:
+        entry.seen = value
+    if life is None and (leaf := recording.leaves.get(memory.leaf)):
+        write.kind = "update"
+        if value.ancestry & FROM_GRADIENT:
+            context.ledger.updated(leaf, write.site)
+    if memory.grad_of in recording.leaves:
+        _write_to_gradient(context, call, target, memory)
+
+
+def pair_up(context: Context, call: Call, value: Value, index: int) -> None:
+    """In a foreach op, each result depends on its own element of each list."""
+    lists = [a for a in call.args if isinstance(a, list | tuple) and index < len(a)]
+    own = [context.tensors.entries.get(id(each[index])) for each in lists]
+    value.inputs = tuple({entry.value.id: None for entry in own if entry})
+
+
+def _write_to_gradient(context: Context, call: Call, target: Tensor, memory: Memory) -> None:
+    leaf, spot = context.recording.leaves[memory.grad_of], call.where.spot
+    if _zeroes(call):
+        owner = context.tensors.tensor_of(leaf.id)
+        grad = target if owner is None else owner.grad
+        if grad is None or target.numel() == grad.numel():
+            context.ledger.cleared(leaf, spot.index, grad)
+    elif not spot.via:
+        context.ledger.edited(leaf, replaced=call.info.name == "copy_")
+
+
+def _zeroes(call: Call) -> bool:
+    name, args = call.info.name, call.args
+    if name == "setitem" and (
+        args[1] is ... or (type(args[1]) is slice and args[1] == slice(None))
+    ):
+        name = "fill_"
+    by_zero = name in ("fill_", "mul_") and type(args[-1]) in (int, float) and args[-1] == 0
+    return by_zero or name in _ZEROING

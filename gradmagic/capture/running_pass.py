@@ -1,0 +1,205 @@
+"""The hooks of one backward pass, and the gradients that they see."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..records import UNMEASURED, Leaf, Name, Pass, Value
+from . import measure, private
+from .context import Context
+from .ledger import mark
+from .private import Node
+from .step_hooks import StepHooks, needs_a_look
+from .tensors import Origin
+
+_SMALL = 4096  # gradients up to this many elements are kept even without a name
+_COUNT_ZEROS = 256
+
+
+class RunningPass:
+    """One pass while it runs. On a GPU the hooks are called from other threads."""
+
+    def __init__(self, context: Context, record: Pass) -> None:
+        self._context, self.record = context, record
+        self._values = context.recording.values
+        self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._origins = context.tensors.origins
+        self._hidden = private.no_modes if private.must_hide() else private.no_function_modes
+        self._handles: list[Any] = []
+        self._held: list[Node] = []
+        self._candidates: list[Value] = []
+        self._slots: dict[int, list[Hashable]] = {}
+        self._leaves: dict[int, Tensor] = {}
+        self._marks: dict[int, tuple[int, int]] = {}
+        self.latest = 0
+
+    def hook(self, roots: list[Node]) -> None:
+        context, record, handles = self._context, self.record, self._handles
+        tensors, watched = context.tensors, context.writes.watched
+        steps = StepHooks(context, record, handles)
+        self._held = roots  # the node of a leaf that is its own root lives only while it is held
+        # A node cannot be rid of a shared hook, only silenced, so a graph that stays gets none.
+        shared = None
+        if private.SharedHook.available and not record.retain_graph and not record.wrt:
+            handles.append(shared := private.SharedHook(self._first_output_got))
+        stack, seen, runs_python = list(roots), set(roots), False
+        while stack:
+            node = stack.pop()
+            kind = type(node)
+            if kind is private.AccumulateGrad:
+                if record.kind == "backward":
+                    self._hook_leaf(node)
+                continue
+            origin = tensors.origin_of(node)
+            if origin is not None:
+                if shared is not None and origin.earlier is None and not origin.output:
+                    shared.add_to(node)
+                    self._candidates.append(origin.value)
+                else:
+                    handles.append(node.register_prehook(functools.partial(self._node_got, origin)))
+                    self._candidates += [value for _, value in origin]
+            if watched or needs_a_look(kind):
+                runs_python |= steps.hook(node, origin, watched)
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+        self._candidates += [self._values[each] for each in record.wrt]
+        if runs_python and record.kind == "backward":
+            self._note_other_leaves()
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles[-1].remove()
+            self._handles.pop()
+        self._held = []
+
+    def choose_what_to_keep(self) -> None:
+        """Of the values that share a name and a line, as in a loop, the last one."""
+        winners: dict[tuple[Name | str, int, str], Value] = {}
+        for value in self._candidates:
+            for name in value.names or (value.op,):
+                slot = (name, value.site, value.module)
+                if slot not in winners or winners[slot].id < value.id:
+                    winners[slot] = value
+        for slot, value in winners.items():
+            if value.names or value.size <= _SMALL:
+                self._slots.setdefault(value.id, []).append(slot)
+
+    def _hook_leaf(self, node: Node) -> None:
+        tensor = node.variable
+        leaf = self._context.tensors.leaf_of(tensor, self.record.site)
+        self._leaves[leaf.id] = tensor
+        grad = tensor.grad
+        self._context.ledger.before_pass(leaf, grad)
+        if (
+            grad is None
+            and leaf.applied
+            and not (self._distributed or private.has_user_hooks(tensor))
+        ):
+            self._marks[leaf.id] = mark(None)  # .grad will be this pass's own gradient
+        else:
+            self._handles.append(node.register_prehook(functools.partial(self._leaf_hook, leaf)))
+
+    def _note_other_leaves(self) -> None:
+        """A reentrant checkpoint runs a pass of its own, to leaves that are not in this graph."""
+        tensors = self._context.tensors
+        for number in tensors.leaf_tensors.keys() - self._leaves.keys():
+            tensor = tensors.tensor_of(number)
+            if tensor is not None and tensor.requires_grad and tensor.is_leaf:
+                self._leaves[number], self._marks[number] = tensor, mark(tensor.grad)
+                if tensor.grad is None:
+                    self._context.ledger.before_pass(self._context.recording.leaves[number], None)
+
+    def reached_leaves(self) -> list[tuple[Leaf, Tensor]]:
+        leaves, tensors, self._leaves = self._context.recording.leaves, self._leaves, {}
+        for number, before in self._marks.items():
+            grad = tensors[number].grad
+            if grad is not None and (not before[0] or mark(grad) != before):
+                self.leaf_got(leaves[number], (grad,))
+        self._context.pending.fetch()
+        return [(leaves[n], tensor) for n, tensor in tensors.items() if n in self.record.leaves]
+
+    def _first_output_got(self, grad: Tensor | None) -> None:
+        node = private.SharedHook.running_node()
+        if (origin := self._origins.get(private.sequence_number(node))) is not None:
+            self._node_got(origin, (grad,))
+
+    def _node_got(self, first: Origin, grads: tuple[Tensor | None, ...]) -> None:
+        try:
+            self.latest = first.value.id
+            origin: Origin | None = first
+            with self._hidden():
+                while origin is not None:
+                    if (grad := grads[origin.output]) is not None:
+                        self.value_got(origin.value, grad)
+                    origin = origin.earlier
+            if (life := first.life()) is not None:
+                life.entered, life.freed = True, life.freed or not self.record.retain_graph
+        except Exception as error:
+            self._context.fault(error)
+
+    def value_got(self, value: Value, grad: Tensor) -> None:
+        self._values[value.id] = value
+        value.first_pass = value.first_pass or self.record.id
+        if (size := measure.tiny_norm(grad, value)) is not None:
+            self.record.grads[value.id] = size
+        else:
+            self._measure(grad, self.record.grads, value.id)
+        if value.id in self._slots:
+            kept = self._context.kept
+            kept.store(value.id, self._slots[value.id], grad, self._is_forced(value))
+
+    def _leaf_hook(self, leaf: Leaf, grads: tuple[Tensor | None, ...]) -> None:
+        try:
+            with self._hidden():
+                self.leaf_got(leaf, grads)
+        except Exception as error:
+            self._context.fault(error)
+
+    def leaf_got(self, leaf: Leaf, grads: tuple[Tensor | None, ...]) -> None:
+        if grads[0] is not None:
+            self._measure(grads[0], self.record.leaves, leaf.id)
+
+    def leaf_left(self, leaf: Leaf, grad: Tensor | None, summed: bool) -> None:
+        """Note the gradient that the user now sees."""
+
+        def deliver(numbers: list[float]) -> None:
+            leaf.norm = numbers[0]
+
+        leaf.norm = self.record.leaves.get(leaf.id)
+        if grad is None:
+            return
+        # DDP replaces the gradient with the average over ranks.
+        if summed or self._distributed:
+            self._deliver(measure.norm(grad), deliver)
+        data = measure.readable(grad) if leaf.passes < 2 or leaf.zeros else None
+        if data is not None and data.numel() <= _COUNT_ZEROS and measure.is_immediate(data):
+            leaf.zeros = data.numel() - int(torch.count_nonzero(data))
+        record = self.record
+        may_wait = record.kind == "backward"
+        self._context.leaf_copies.keep(leaf, grad, record.site, self._is_forced(leaf), may_wait)
+
+    def _measure(self, grad: Tensor, norms: dict[int, float], key: int) -> None:
+        size = measure.norm(grad)
+        if type(size) is float:
+            norms[key] = size
+        elif size is None:
+            norms[key] = UNMEASURED
+        else:
+            self._deliver(size, lambda numbers: norms.__setitem__(key, numbers[0]))
+
+    def _deliver(self, size: float | Tensor | None, to: Callable[[list[float]], None]) -> None:
+        if isinstance(size, Tensor):
+            self._context.pending.add(size, to)
+        elif size is not None:
+            to([size])
+
+    def _is_forced(self, item: Value | Leaf) -> bool:
+        keep = self._context.settings.keep
+        return bool(keep) and any(name.matches(text) for name in item.names for text in keep)

@@ -1,0 +1,43 @@
+import os
+import re
+from pathlib import Path
+
+import case_runner
+import pytest
+
+SNAPSHOTS = Path(__file__).parent / "snapshots"
+# Digits depend on the processor and on torch's version; the tests of each rule check numbers.
+NUMBER = re.compile(r"(?<![\w\[:.])-?\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)")
+
+
+def stable(messages):
+    lines = []
+    for line in re.sub(r"\S*/tmp\w+/", "", messages).splitlines():
+        is_code = re.match(r"[> ] \S+:\d+  ", line)
+        line = line if is_code or line.startswith("  fix:") else NUMBER.sub("#", line)
+        line = re.sub(r"(gave|gives) \[.*?\]", r"\1 [#]", line)
+        lines.append(re.sub(r"(?<=\S)  +", "  ", re.sub(r"^ +\^", "  ^", line)))
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize("path", case_runner.all_paths(), ids=lambda p: f"{p.parent.name}/{p.stem}")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_case(path):
+    for library in ("lightning", "transformers"):
+        if re.search(rf"(import|from) {library}", path.read_text()):
+            if os.environ.get("CI"):
+                __import__(library)
+            pytest.importorskip(library)
+    case = case_runner.read(path)
+    plain, traced = case_runner.run(case, traced=False), case_runner.run(case, traced=True)
+    assert plain["problems"] == [], "the case itself is wrong"
+    assert traced["problems"] == []
+    assert traced["state"] == plain["state"]
+    assert case_runner.misjudgement(case, traced["findings"]) == "", traced["report"]
+
+    snapshot = SNAPSHOTS / f"{case.name}.txt"
+    messages = stable(traced["messages"]) if traced["findings"] else ""
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        snapshot.parent.mkdir(parents=True, exist_ok=True)
+        snapshot.write_text(messages) if messages else snapshot.unlink(missing_ok=True)
+    assert messages == (snapshot.read_text() if snapshot.exists() else "")
