@@ -12,7 +12,7 @@ from pathlib import Path
 
 STATIC = Path(__file__).with_name("static")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";$', re.MULTILINE)
-_COMMENT = re.compile(r"^\s*(/\*(?s:.*?)\*/$|//.*)", re.MULTILINE)
+_COMMENT = re.compile(r"^\s*(/\*(?s:.*?)\*/|//.*)", re.MULTILINE)
 
 
 @cache

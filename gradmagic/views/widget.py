@@ -34,11 +34,13 @@ class Inspector(anywidget.AnyWidget):
 
     selection = traitlets.Int(None, allow_none=True).tag(sync=True)
     _marker = traitlets.Unicode().tag(sync=True)  # the class of the static copy, if there is one
+    _own_layout: Any = None  # a widget too, which ipywidgets would keep for ever
 
     def __init__(self, report: Report, **traits: Any) -> None:
         self._answers: Answers | None = Answers(report)
         super().__init__(**traits)
-        self._own_layout = None if "layout" in traits else self.layout
+        if "layout" not in traits:
+            self._own_layout = self.layout
         self.on_msg(self._answer)
 
     def select(self, name: str) -> None:
@@ -49,9 +51,8 @@ class Inspector(anywidget.AnyWidget):
         """Let go of the report. The static copy, if there is one, shows again."""
         self._answers = None
         super().close()
-        if (layout := vars(self).pop("_own_layout", None)) is not None:
-            self.on_msg(self._answer, remove=True)
-            layout.close()
+        if self._own_layout is not None:
+            self._own_layout.close()
 
     def _open(self) -> Answers:
         if self._answers is None:

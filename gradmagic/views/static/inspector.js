@@ -52,8 +52,13 @@ export function inspector(context) {
   context.watch(["node"], showSelection);
   const root = html(
     "div.root",
-    // The first keeps JupyterLab from taking the keys for its own commands.
-    { "data-lm-suppress-shortcuts": true, role: "region", "aria-label": "gradtrace report" },
+    {
+      onfocusin: claimKeys,
+      onkeydown: claimKeys,
+      onkeyup: claimKeys,
+      role: "region",
+      "aria-label": "gradtrace report",
+    },
     html(
       "div.head",
       {},
@@ -73,6 +78,18 @@ export function inspector(context) {
   showTab();
   if (worst) context.set({ tab: "findings" });
   return root;
+}
+
+/**
+ * Jupyter would take plain keys for its commands, and "d d" deletes the cell. It looks for this
+ * attribute on the focused element itself. Ctrl+S and its like stay Jupyter's.
+ * @param {KeyboardEvent} event
+ */
+function claimKeys({ target, ctrlKey, metaKey }) {
+  /** @type {Element} */ (target).toggleAttribute(
+    "data-lm-suppress-shortcuts",
+    !ctrlKey && !metaKey,
+  );
 }
 
 /**
