@@ -9,8 +9,9 @@ from typing import Any
 
 from . import rules
 from .capture.context import Settings
+from .capture.frames import frame_of
 from .capture.recorder import Recorder
-from .capture.sites import Documents, frame_of
+from .capture.sites import Documents
 from .graph import window
 from .graph.flow import Flow, count
 from .options import DEFAULT_BUDGET_MIB, Options, make_options
@@ -38,6 +39,7 @@ class Session:
         self._found: list[Finding] | None = None
         settings = Settings(options.keep, int(options.budget * 2**20), options.verify, documents)
         settings.on_step = self._step_began
+        settings.on_crowded = self._drop_unused
         settings.on_nan = self._stop_on_nan if options.stop_on_nan else None
         self._recorder = Recorder(settings)
         self.recording = self._recorder.recording
@@ -72,12 +74,13 @@ class Session:
 
     def close(self) -> None:
         """Let go of everything but the trace."""
-        self._recorder.pause()
-        if not self._closed:
-            self.trace._finish(self._recorder.final_gradients())
-        self._closed = True
-        self._recorder.release()
-        self.on_step = None
+        try:
+            self._recorder.pause()
+            if not self._closed:
+                self.trace._finish(self._recorder.final_gradients())
+        finally:
+            self._closed, self.on_step = True, None
+            self._recorder.release()
 
     def gate(
         self, findings: Iterable[Finding] | None = None, level: Severity | None = None
@@ -120,6 +123,12 @@ class Session:
         )
         recorder.forget_dropped()
         self._window = step, len(self.recording.values)
+
+    def _drop_unused(self, live: list[int]) -> None:
+        values = self.recording.values
+        if 2 * sum(value.requires_grad for value in values.values()) < len(values):
+            window.drop_unused(Flow(self.recording), live)
+            self._window = self._window[0], min(self._window[1], len(values))
 
     def _stop_on_nan(self, name: str) -> None:
         __tracebackhide__ = True

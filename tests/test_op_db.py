@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from copy import deepcopy
 
 import pytest
 import torch
@@ -37,7 +38,9 @@ def fresh(arguments):
     def copy(item):
         if not isinstance(item, torch.Tensor):
             return item
-        return item.detach().clone().requires_grad_(item.requires_grad)
+        # A deep copy keeps strides and offsets; sparse tensors do not support one.
+        plain = deepcopy(item.detach()) if item.layout is torch.strided else item.detach().clone()
+        return plain.requires_grad_(item.requires_grad)
 
     return tree_map(copy, arguments)
 
@@ -85,7 +88,8 @@ def forward_and_backward(op, arguments, retain):
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=name_of)
 def test_traced_equals_untraced_and_grad_equals_retain_grad(op):
     for *arguments, _ in samples(op):
-        plain, plain_error, retained = forward_and_backward(op, fresh(arguments), retain=True)
+        plain, plain_error, _ = forward_and_backward(op, fresh(arguments), retain=False)
+        *_, retained = forward_and_backward(op, fresh(arguments), retain=True)
         copies = fresh(arguments)
         with gradmagic.trace() as trace:
             traced, error, _ = forward_and_backward(op, copies, retain=False)

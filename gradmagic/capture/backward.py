@@ -17,9 +17,10 @@ from .attributes import Attributes
 from .call import Call
 from .context import Context
 from .forward import Forward
+from .frames import read_locals
 from .ops import OpInfo
 from .running_pass import RunningPass
-from .sites import Where, read_locals
+from .sites import Where
 from .tensors import grad_fn, tensors_in
 
 _MAX_POINTS = 400

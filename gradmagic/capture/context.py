@@ -33,6 +33,8 @@ class Settings:
     verify: bool = False
     documents: Documents | None = None
     on_step: Callable[[], None] = field(default=lambda: None)
+    # Gets the values that are still in use, when there are many without a step in between.
+    on_crowded: Callable[[list[int]], None] = field(default=lambda live: None)
     on_nan: Callable[[str], None] | None = None  # raises, to stop before the optimizer's step
 
 

@@ -14,7 +14,8 @@ from torch.nn import Module
 
 from ..records import Value
 from . import syntax
-from .sites import Spot, Where, read_locals
+from .frames import read_locals
+from .sites import Spot, Where
 
 _RECENT = 64  # escapes remembered for each site
 

@@ -12,8 +12,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from . import private
 from .ops import OpInfo, Role, describe
 
+_SET_GRAD_MODE = private.set_grad_mode
 _HANDLE = handle_torch_function.__code__
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _IGNORED, _GET_GRAD = Role.IGNORED, Role.GET_GRAD
@@ -44,6 +46,8 @@ class Mode(TorchFunctionMode):
         self._relays.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _SET_GRAD_MODE and args[0]:
+            return func(*args)  # at once: an interrupt here would leave the user's no_grad on
         __tracebackhide__ = True
         kwargs = kwargs or {}
         if is_dynamo_compiling() or self._watcher is None:

@@ -21,7 +21,8 @@ from torch.nn import Module
 
 from ..records import NOWHERE, Name, Value
 from . import private, syntax
-from .sites import Sites, Spot, Where, read_locals
+from .frames import read_locals
+from .sites import Sites, Spot, Where
 from .tensors import Entry, Tensors
 
 _MAX_NAMES = 8
@@ -334,7 +335,9 @@ class Names:
         return forget
 
     def _add(self, value: Value, name: Name) -> None:
-        if name not in value.names and len(value.names) < _MAX_NAMES and name.text != "_":
+        # Passing through many functions must not crowd out the names at the top level.
+        limit = _MAX_NAMES if name.scope else 2 * _MAX_NAMES
+        if name not in value.names and len(value.names) < limit and name.text != "_":
             value.names = (*value.names, name)
         if value.leaf and (leaf := self._recording.leaves.get(value.leaf)) is not None:
             leaf.names = value.names

@@ -121,6 +121,11 @@ class Optimizers:
             leaves = self._leaves(record, _parameters(optimizer))
             grads = [(leaf, tensor.grad if tensor.is_leaf else None) for leaf, tensor in leaves]
             missing, fresh = context.ledger.stepped(grads)
+            if not record.steps and any(x.applied and not x.passes for x, _ in leaves):
+                context.gap(
+                    "The optimizer applied gradients from a pass that was not seen: from before "
+                    "the trace, another thread, or a sharding wrapper."
+                )
             passes = self._recording.passes
             rates = [g["lr"] for g in optimizer.param_groups if type(g.get("lr")) in (int, float)]
             self._step = Step(

@@ -44,6 +44,7 @@ def missing_features() -> list[str]:
     ]
 
 
+set_grad_mode = _C._set_grad_enabled
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = find("_C._DisableTorchDispatch") or contextlib.nullcontext
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -67,6 +68,13 @@ def no_modes() -> Iterator[None]:
                 yield
         else:
             yield
+
+
+def remember_mode_switch() -> Callable[[], object]:
+    """A function that puts the switch for function modes back, should an interrupt strand it."""
+    guard = no_function_modes()
+    guard.__exit__(guard.__enter__(), None, None)  # it now knows the present state
+    return lambda: guard.__exit__(None, None, None)
 
 
 def must_hide() -> bool:
@@ -237,7 +245,7 @@ def insert_mode(mode: TorchFunctionMode) -> None:
     """Put the mode under the user's, which then see only the user's calls and can exit freely."""
     modes = _mode_stack()
     # torch insists that the default device's mode is the lowest.
-    lowest = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
+    lowest = int(bool(modes) and modes[0] is find("_GLOBAL_DEVICE_CONTEXT.device_context"))
     _set_stack([*modes[:lowest], mode, *modes[lowest:]])
 
 

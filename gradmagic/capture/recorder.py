@@ -19,15 +19,16 @@ from .backward import Backward
 from .call import Call
 from .context import Context, Settings
 from .forward import Forward
+from .frames import read_locals
 from .functions import Functions
 from .interception import Interception
 from .ops import OpInfo, Role
 from .optimizers import Optimizers
 from .private import Node, in_functorch, in_jit_trace, must_hide, no_function_modes, no_modes
-from .sites import read_locals
 from .tensors import Life, tensors_in
 
 _OP = Role.OP
+_CROWDED = 25_000  # values
 
 
 class Recorder:
@@ -41,6 +42,8 @@ class Recorder:
         self.recording.gaps += private.missing_features()
         self.watching = True
         self._thread = 0
+        self._restore_switch: Callable[[], object] = bool
+        self._crowded_at = min(_CROWDED, limits.OP_LIMIT)
         self._hidden: Callable[[], Any] = no_modes
         self._captured: list[Tensor] | None = None  # set inside a custom Function's forward
         forward = self._forward = Forward(context, self._begin_step)
@@ -77,6 +80,7 @@ class Recorder:
         try:
             self.context.sites.opener, self._thread = opener, threading.get_ident()
             self.context.sites.forget_unnamed_files()
+            self._restore_switch = private.remember_mode_switch()
             running.append(self)
             if len(running) > 1:
                 running[-2].context.gap("What ran inside a nested trace is in that trace only.")
@@ -92,6 +96,7 @@ class Recorder:
         try:
             self._backward.abandon()
             self._interception.uninstall()
+            self._restore_switch()
             if self in running:
                 if running[-1] is self and len(running) > 1:
                     running[-2]._interception.uninstall()
@@ -126,6 +131,8 @@ class Recorder:
             return {key: each.cpu() for key, each in self.gradients().items()}
 
     def release(self) -> None:
+        self._restore_switch()
+        self._restore_switch = bool
         self.context.release()
         self.context.settings = Settings()
         self.optimizers.release()
@@ -181,12 +188,25 @@ class Recorder:
                 self._finish[call.info.role](call, result)
         except Exception as error:
             self.context.fault(error)
-        if len(self.recording.values) > limits.OP_LIMIT:
-            self.watching = False
-            place = self.recording.sites[call.where.spot.index].location
-            self.context.gap(
-                f"Recording stopped at {place}, after {limits.OP_LIMIT:,} tensors within a few "
-                "steps. The rest of the code ran unwatched."
+        if len(self.recording.values) > self._crowded_at:
+            self._make_room(call.where.spot.index)
+
+    def _make_room(self, site: int) -> None:
+        context, recording = self.context, self.recording
+        if self._backward.current is None and self._captured is None:
+            with context.unseen():
+                entries = list(context.tensors.entries.values())
+                waiting = (value for recent in context.escapes.waiting.values() for value in recent)
+                context.settings.on_crowded(
+                    [*(e.value.id for e in entries), *(v.id for v in waiting)]
+                )
+        size = len(recording.values)
+        self._crowded_at = min(max(_CROWDED, 4 * size), limits.OP_LIMIT)
+        if size > limits.OP_LIMIT * 0.9:
+            self.watching, recording.opaque = False, True
+            context.gap(
+                f"Recording stopped at {recording.sites[site].location}, with {size:,} tensors in "
+                "a few steps. The rest of the code ran unwatched."
             )
 
     def failed(self, call: Call, error: BaseException) -> None:

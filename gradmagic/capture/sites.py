@@ -8,7 +8,6 @@ import functools
 import inspect
 import linecache
 import os
-import sys
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -241,9 +240,14 @@ def _shorten(filename: str) -> str:
     return filename.removeprefix(here)
 
 
+class _Parsed(executing.Source):
+    # The original's cache would keep the syntax tree of every cell that ever ran.
+    statements_at_line = inspect.unwrap(executing.Source.statements_at_line)
+
+
 @functools.lru_cache(32)
 def _parse(filename: str, lines: tuple[str, ...]) -> executing.Source:
-    return executing.Source(filename, lines)
+    return _Parsed(filename, lines)
 
 
 def _source_class(document: Callable[[str], Document]) -> type[executing.Source]:
@@ -255,29 +259,3 @@ def _source_class(document: Callable[[str], Document]) -> type[executing.Source]
             return _parse(filename, tuple(document(filename).compiled or ()))
 
     return Source
-
-
-def frame_of(namespace: dict[str, Any]) -> FrameType:
-    """A finished module-level frame with these variables."""
-    code = compile("__import__('sys')._getframe()", "<namespace>", "eval")
-    return eval(code, namespace)  # type: ignore[no-any-return]
-
-
-def read_locals(frame: FrameType) -> dict[str, Any]:
-    """A frame's variables, leaving no reference to them behind."""
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return frame.f_locals
-    if sys.version_info >= (3, 13):
-        return dict(frame.f_locals)
-    # Before 3.13, reading f_locals fills a dict that the frame keeps, which would keep tensors
-    # alive. It can be emptied unless the function or a debugger uses that dict too.
-    if sys.gettrace() is not None or not _USE_LOCALS.isdisjoint(code.co_names):
-        return {}
-    snapshot = frame.f_locals
-    variables = snapshot.copy()
-    snapshot.clear()
-    return variables
-
-
-_USE_LOCALS = frozenset(["locals", "vars", "exec", "eval"])

@@ -172,7 +172,7 @@ class Tensors:
         """From now on the tensor stands for this value."""
         entry = self.entries.get(id(tensor))
         if entry is None:
-            entry = self.entries[id(tensor)] = Entry(tensor, self._forget_tensor)
+            entry = Entry(tensor, self._forget_tensor)
             entry.key = id(tensor)
         else:
             value.names = entry.value.names
@@ -182,6 +182,7 @@ class Tensors:
             entry.seen = None
         else:
             value.memory, entry.seen = memory.id, memory.written
+        self.entries[entry.key] = entry  # last, so that an interrupt leaves no half of one
         return entry
 
     def attach(self, tensor: Tensor, node: Node, value: Value, life: Life) -> int:

@@ -46,6 +46,38 @@ def compact(
     _tally(recording.dropped_writes, Counter(key for key, each in writes if each not in steps))
 
 
+def drop_unused(flow: Flow, live: Iterable[int]) -> None:
+    """Drop graphless results that nothing alive was computed from, as an evaluation makes them."""
+    recording, values = flow.recording, flow.values
+    needed = {*live, *recording.bindings.values(), *_cited(recording)}
+    needed.update(value.id for value in values.values() if value.requires_grad or value.leaf)
+    first_of_row = {
+        detach_rows.row_key(flow, value): value.id for value in reversed(values.values())
+    }
+    needed.update(first_of_row.values())
+    keep = flow.upstream(needed, lambda source, result: True)
+    dropped = [value for value in values.values() if value.id not in keep]
+    _tally(
+        recording.dropped_cuts,
+        Counter(filter(None, (detach_rows.row_key(flow, v) for v in dropped))),
+    )
+    for value in dropped:
+        del values[value.id]
+
+
+def _cited(recording: Recording) -> set[int]:
+    """The values that events refer to."""
+    cited = {read.value for read in recording.reads} | {pile.latest for pile in recording.piles}
+    for backward in recording.passes:
+        cited.update(backward.roots, backward.wrt)
+    for write in recording.writes:
+        cited.add(write.target)
+        cited.update(each for hazard in write.hazards for each in (hazard.saver, hazard.target))
+    for failure in recording.failures:
+        cited.update(failure.subjects)
+    return cited
+
+
 def _tally(totals: dict[str, int], more: Counter[str]) -> None:
     for key, repeats in more.items():
         totals[key] = totals.get(key, 0) + repeats
@@ -63,18 +95,11 @@ def _drop_values(
     recording: Recording, steps: set[int], live_leaves: set[int], needed: Iterable[int]
 ) -> None:
     values = recording.values
-    keep = {*needed, *recording.bindings.values()}
+    keep = {*needed, *recording.bindings.values(), *_cited(recording)}
     for value in values.values():
         if value.step in steps:
             keep.add(value.id)
             keep.update(value.inputs)
-    for backward in recording.passes:
-        keep.update(backward.roots, backward.wrt)
-    for write in recording.writes:
-        keep.add(write.target)
-        keep.update(each for hazard in write.hazards for each in (hazard.saver, hazard.target))
-    keep.update(read.value for read in recording.reads)
-    keep.update(pile.latest for pile in recording.piles)
     leaves = live_leaves | {values[each].leaf for each in keep if each in values}
     leaves.update(leaf for backward in recording.passes for leaf in backward.leaves)
     leaves.update(alias.leaf for alias in recording.aliases)

@@ -16,7 +16,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from .. import rules
-from ..diff import compare_findings, what_was_fixed
+from ..diff import is_same_finding, what_was_fixed
 from ..options import Parser, options_from
 from ..records import Finding, GradientError
 from ..result import Trace
@@ -50,6 +50,7 @@ follows: findings, leaf and non-leaf grads, detach points, in-place hazards, gra
 %gradtrace save PATH      .html for people, .gradtrace for gradmagic.load, .json for programs
 """
 _MAX_REMEMBERED_CELLS = 32
+_MISPLACED = "%gradtrace"  # below code, IPython takes %%gradtrace for a line magic of this name
 
 
 @dataclass
@@ -85,6 +86,7 @@ class Extension:
         gradtrace._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
         shell = self._shell
         shell.register_magic_function(gradtrace, "line_cell")
+        shell.register_magic_function(_misplaced, "line", _MISPLACED)
         shell.input_transformers_cleanup.insert(0, self._transformer)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
@@ -102,9 +104,9 @@ class Extension:
         shell.events.unregister("pre_run_cell", self._before_cell)
         shell.events.unregister("post_run_cell", self._after_cell)
         shell.input_transformers_cleanup.remove(self._transformer)
-        for kind in ("line", "cell"):
-            shell.magics_manager.magics[kind].pop("gradtrace", None)
-        vars(shell.magics_manager.user_magics).pop("gradtrace", None)
+        for kind, name in (("line", "gradtrace"), ("cell", "gradtrace"), ("line", _MISPLACED)):
+            shell.magics_manager.magics[kind].pop(name, None)
+            vars(shell.magics_manager.user_magics).pop(name, None)
 
     def _start(self, line: str) -> None:
         """The first statement of a traced cell."""
@@ -191,7 +193,7 @@ class Extension:
             self._shell.user_ns[arguments.output] = trace
         news = None
         if continues:
-            news = list(compare_findings(self._shown, trace.findings)[1])
+            news = [each for each in trace.findings if not self._was_shown(each)]
             self._shown = [*self._shown[-200:], *news]
         else:
             trace._report.notice = self._compare_with_last_run(trace.findings)
@@ -202,6 +204,13 @@ class Extension:
         elif alarms and not arguments.quiet:
             self._screen.print(text.render_findings(alarms, self._screen.colour))
         return session.gate(news, options_from(arguments).fail_on)
+
+    def _was_shown(self, finding: Finding) -> bool:
+        """A warning that has come true is news again."""
+        return any(
+            each.severity == finding.severity and is_same_finding(each, finding)
+            for each in self._shown
+        )
 
     def _remember(self, trace: Trace) -> None:
         if not self._traces or self._traces[-1] is not trace:
@@ -300,6 +309,11 @@ class Extension:
         path = re.sub(r"^(['\"])(.*)\1$", r"\2", line)
         last().save(path)
         return f"Saved {path}"
+
+
+def _misplaced(line: str) -> None:
+    """Says that %%gradtrace has to come first."""
+    raise UsageError("%%gradtrace must be the first line of its cell. Move it above the code.")
 
 
 def _parse(command: str, line: str) -> argparse.Namespace:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..graph.flow import Flow
-from ..records import NOWHERE, Failure, Finding, Location, Pass, Related, Severity
+from ..records import NOWHERE, Failure, Finding, Leaf, Location, Pass, Related, Severity
 
 Line = tuple[int, str]  # a site, and what happens there
 _MAX_NODES = 200
@@ -67,6 +67,12 @@ def first_passes(flow: Flow) -> list[Pass]:
         roots = tuple(root.site for root in flow.known(each.roots))
         kinds.setdefault((each.site, roots, len(each.leaves), len(each.grads)), each)
     return list(kinds.values())[:32]
+
+
+def meant_to_learn(flow: Flow) -> list[Leaf]:
+    """The leaves that are updated or, if nothing is, all that got a gradient."""
+    reached = [leaf for leaf in flow.leaves.values() if leaf.passes]
+    return [leaf for leaf in reached if leaf.optimizers or leaf.updated] or reached
 
 
 def gets(subjects: Sequence[object]) -> str:

@@ -94,12 +94,12 @@ RULE = Rule(
     Overflows under GradScaler are how it finds its scale, and are not reported.
     """,
     bad="""
-    gap = torch.zeros(3, requires_grad=True)
-    gap.square().sum().sqrt().backward()
+    gap = torch.tensor([0.0, 2.0], requires_grad=True)
+    gap.square().sqrt().sum().backward()
     """,
     good="""
-    gap = torch.zeros(3, requires_grad=True)
-    (gap.square().sum() + 1e-8).sqrt().backward()
+    gap = torch.tensor([0.0, 2.0], requires_grad=True)
+    (gap.square() + 1e-8).sqrt().sum().backward()
     """,
     check=check,
 )

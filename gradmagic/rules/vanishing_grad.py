@@ -5,18 +5,14 @@ from collections.abc import Iterator
 from ..graph import trails
 from ..graph.flow import Flow, count
 from ..records import Leaf, Pass
-from .base import Claim, Rule
+from .base import Claim, Rule, meant_to_learn
 
 _ORDERS = 6
 _TINY = 1e-6
 
 
 def check(flow: Flow) -> Iterator[Claim]:
-    anything_trains = any(leaf.optimizers and leaf.passes for leaf in flow.leaves.values())
-    tiny = [
-        leaf for leaf in flow.leaves.values()
-        if 0 < leaf.peak < _TINY and (leaf.optimizers or leaf.updated or not anything_trains)
-    ]  # fmt: skip
+    tiny = [leaf for leaf in meant_to_learn(flow) if 0 < leaf.peak < _TINY]
     found: dict[int, tuple[Pass, trails.Change, list[Leaf]]] = {}
     for leaf in sorted(tiny, key=lambda each: each.peak)[:24]:
         backward = flow.pass_by_id.get(leaf.last_pass)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from ..graph import trails, wording
 from ..graph.flow import Flow
 from ..records import Leaf, Pass, Severity, Value
-from .base import Claim, Rule, gets
+from .base import Claim, Rule, gets, meant_to_learn
 
-_FLAT = "sign sgn round floor ceil trunc normal bernoulli heaviside floor_divide floordiv poisson"
+_FLAT = ("sign", "sgn", "round", "floor", "ceil", "trunc", "normal", "bernoulli", "poisson")
 _SATURATING = {
     "relu relu6 threshold": ("all of its inputs are negative", "use `leaky_relu` or `softplus`, or initialise the layer before it so that some inputs are positive"),
     "clamp clip clamp_min clamp_max hardtanh hardsigmoid": ("all of its inputs are outside its range", "start inside the range, or use a soft bound such as `tanh` or `softplus`"),
@@ -20,44 +20,47 @@ _SATURATING = {
 
 
 def check(flow: Flow) -> Iterator[Claim]:
-    anything_trains = any(leaf.optimizers and leaf.passes for leaf in flow.leaves.values())
     by_line: dict[int, tuple[Pass, list[Value], list[Leaf]]] = {}
-    for leaf in flow.leaves.values():
+    for leaf in meant_to_learn(flow):
         backward = flow.pass_by_id.get(leaf.last_pass)
-        meant = leaf.optimizers or leaf.updated or not anything_trains
-        if backward is None or leaf.peak or not meant or backward.failed or backward.create_graph:
+        if backward is None or leaf.peak or backward.failed or backward.create_graph:
             continue
         state = trails.state_in(flow, backward, leaf)
-        if (
-            state is not None
-            and state.size
-            and (trail := trails.zeroing_trail(flow, backward, state))
-        ):
+        trail = trails.zeroing_trail(flow, backward, state) if state and state.size else []
+        # A flat op stops the gradient for good, whatever else happens to be zero after it.
+        flat = next((n for n, v in enumerate(trail) if n and v.op.rstrip("_") in _FLAT), len(trail))
+        if trail := trail[: flat + 1]:
             by_line.setdefault(trail[-1].site, (backward, trail, []))[2].append(leaf)
     for backward, trail, leaves in by_line.values():
-        if verdict := _judge(flow, backward, trail[-1], trail[-2], leaves):
-            severity, reason, fix = verdict
-            if severity == "note" and flow.recording.error:
-                continue  # the run ended before the zero could recover
-            killer = trail[-1]
-            passes = max(leaf.passes for leaf in leaves)
-            yield Claim(
-                severity,
-                f"{flow.mention_all(leaves)} {gets(leaves)} a gradient that is all zero: {reason}",
-                (killer.site, "takes a gradient and passes back zeros"), fix, killer,
-                after=[(backward.site, "fills .grad with zeros")],
-                evidence=[f"the gradient has norm {backward.grads[killer.id]:.3g} at the result of "
-                          f"{killer.op} and 0 before it" + ", in every pass" * (passes > 1)],
-                nodes=[v.id for v in trail + trails.main_trail(flow, backward, killer)],
-                about=[("leaf", leaf.id) for leaf in leaves],
-            )  # fmt: skip
+        killer = trail[-1]
+        verdict = _judge(flow, backward, killer, trail[-2])
+        # If the run died, a zero that is only a note had no time to recover.
+        if verdict is None or (verdict[0] == "note" and flow.recording.error):
+            continue
+        severity, reason, fix = verdict
+        arriving = backward.grads[killer.id]
+        evidence = (
+            f"the gradient has norm {arriving:.3g} at the result of {killer.op} and 0 before it"
+        )
+        evidence += ", in every pass" * (leaves[0].passes > 1)
+        yield Claim(
+            severity,
+            f"{flow.mention_all(leaves)} {gets(leaves)} a gradient that is all zero: {reason}",
+            (killer.site, "passes back only zeros"),
+            fix,
+            killer,
+            after=[(backward.site, "fills .grad with zeros")],
+            evidence=[flow.list_all(leaves), evidence * bool(arriving)],
+            nodes=[v.id for v in trail + trails.main_trail(flow, backward, killer)],
+            about=[("leaf", leaf.id) for leaf in leaves],
+        )
 
 
 def _judge(
-    flow: Flow, backward: Pass, killer: Value, zeroed: Value, leaves: list[Leaf]
+    flow: Flow, backward: Pass, killer: Value, zeroed: Value
 ) -> tuple[Severity, str, str] | None:
     op = killer.op.rstrip("_")
-    if op in _FLAT.split():
+    if op in _FLAT:
         return (
             "error",
             f"the derivative of `{op}` is zero everywhere",

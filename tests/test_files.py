@@ -1,0 +1,116 @@
+"""Saving and loading."""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import networkx as nx
+import pytest
+import torch
+
+import gradmagic
+from gradmagic import files
+
+VERSION_1 = Path(__file__).parent / "fixtures/version-1.gradtrace"
+
+
+@pytest.fixture
+def trace():
+    w = torch.zeros(3, requires_grad=True)
+    z = torch.ones(2, dtype=torch.cfloat, requires_grad=True)
+    table = torch.nn.Embedding(4, 2, sparse=True, dtype=torch.bfloat16)
+    with gradmagic.trace() as trace:
+        größe = w.sqrt()
+        out = größe.sigmoid()
+        out.data.zero_()
+        (out.sum() + (z * 1j).real.sum() + table(torch.tensor([1])).sum()).backward()
+    return trace
+
+
+@pytest.fixture
+def saved(trace, tmp_path):
+    trace.save(tmp_path / "t.gradtrace")
+    return tmp_path / "t.gradtrace"
+
+
+def test_a_trace_round_trips(trace, saved):
+    loaded = gradmagic.load(saved)
+    assert str(loaded) == str(trace)
+    assert loaded.findings == trace.findings and len(trace.findings) == 2
+    assert loaded.to_dict() == trace.to_dict()
+    assert nx.is_isomorphic(loaded.graph, trace.graph)
+    assert str(loaded.why("w")) == str(trace.why("w"))
+    assert loaded._recording.sources == trace._recording.sources
+    for name in ("w", "z", "größe", "table.weight"):
+        torch.testing.assert_close(loaded.grad(name), trace.grad(name).to_dense(), equal_nan=True)
+    with zipfile.ZipFile(saved) as archive:
+        json.loads(archive.read("records.json"), parse_constant=pytest.fail)
+
+
+def test_the_version_1_file_opens_whole():
+    trace = gradmagic.load(VERSION_1)
+    assert [(f.rule, f.location.line, f.location.source) for f in trace.findings] == [
+        ("inplace-silent", 10, "out.data.copy_(torch.tensor([1.0, 3.0, 4.0]))"),
+        ("nonfinite-grad", 11, "root = b.sqrt()"),
+    ]
+    assert trace.grad("a").tolist() == [0, -6, -12]
+    assert trace.grad("out").tolist() == [1, 1, 1]
+    assert [(row.name, row.status) for row in trace.leaves] == [("a", "fine"), ("b", "NaN or inf")]
+    assert [row.verdict for row in trace.inplace_ops] == ["silently wrong", "safe"]
+    assert [row.mechanism for row in trace.detach_points] == [".data"]
+    assert trace.why("b").location.line == 11
+    assert len(trace.graph) == 11 and "root = b.sqrt()" in trace.to_html()
+
+
+def rewritten(path, member, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members[member] = change(members[member])
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda p: p.write_bytes(p.read_bytes()[:-100]), "truncated"),
+        (lambda p: p.write_bytes(b""), "is empty"),
+        (lambda p: p.write_text("<html>"), "is not a .gradtrace file"),
+        (lambda p: torch.save({}, p), "it has no header.json"),
+        (
+            lambda p: rewritten(p, "header.json", lambda b: b.replace(b":1", b":7")),
+            "version 7, from a newer",
+        ),
+        (lambda p: rewritten(p, "header.json", lambda b: b + b" " * 2**17), "too large"),
+        (lambda p: rewritten(p, "records.json", lambda b: b[:-9]), "damaged"),
+        (
+            lambda p: rewritten(p, "records.json", lambda b: b.replace(b'"site":0', b'"site":999')),
+            "damaged",
+        ),
+        (lambda p: rewritten(p, "gradients.safetensors", lambda b: b[:20]), "damaged"),
+    ],
+)
+def test_a_bad_file_gets_an_error_with_the_cause(saved, damage, message):
+    damage(saved)
+    with pytest.raises(ValueError, match=message):
+        gradmagic.load(saved)
+
+
+def test_a_failed_save_leaves_the_old_file(trace, saved, monkeypatch):
+    def full_disk(tensors):
+        raise OSError("No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(files.safetensors.torch, "save", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        trace.save(saved)
+    assert saved.read_bytes() == before and os.listdir(saved.parent) == [saved.name]
+
+
+def test_html_and_json(trace, tmp_path):
+    trace.save(tmp_path / "t.HTML")
+    trace.save(tmp_path / "t.json")
+    assert "inplace-silent" in (tmp_path / "t.HTML").read_text()
+    assert json.loads((tmp_path / "t.json").read_text()) == trace.to_dict()

@@ -1,0 +1,153 @@
+"""Loops: what is kept stays bounded, and a late fault is still found."""
+
+import msgspec
+import pytest
+import torch
+from torch import nn
+
+import gradmagic
+from gradmagic.capture import context
+
+
+def loop(steps, poison_at=None, scaler=None, **options):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    tracing = gradmagic.trace(**options)
+    with tracing as trace:
+        for step in range(steps):
+            x = torch.randn(4, 3, requires_grad=True)
+            optimizer.zero_grad()
+            gap = model(x).square().mean() * (step != poison_at)
+            loss = gap.sqrt()
+            loss.backward()
+            optimizer.step()
+            loss.item()
+        recorder = tracing._session._recorder
+        held = len(recorder.context.tensors.origins) + len(recorder.context.ledger.accounts)
+    return trace, held
+
+
+def test_what_is_kept_does_not_grow_with_the_steps():
+    (short, short_held), (long, long_held) = loop(48 * 10), loop(48 * 40)
+    sizes = [len(msgspec.msgpack.encode(trace._recording)) for trace in (short, long)]
+    assert sizes[1] < 1.25 * sizes[0]
+    assert len(long.graph) == len(short.graph)
+    assert long_held == short_held
+    assert len(long._gradients()) == len(short._gradients()) < 20
+    assert len(long._recording.series) <= 400
+    assert {row.op: row.count for row in long.inplace_ops} == {"SGD.step": 48 * 40}
+    assert {row.mechanism: row.count for row in long.detach_points} == {".item()": 48 * 40}
+    assert long.findings == []
+    assert "were checked and then dropped" in long.gaps[0]
+
+
+def test_a_late_fault_is_located_with_its_step():
+    trace, _ = loop(2000, poison_at=1700)
+    (finding,) = trace.findings
+    assert (finding.rule, finding.location.source) == ("nonfinite-grad", "loss = gap.sqrt()")
+    assert "iteration 1,701 (step=1700)" in finding.message
+    assert len(trace.graph) < 1000
+
+
+def test_a_fault_in_one_middle_step_survives_the_dropping():
+    w = torch.ones(3, requires_grad=True)
+    with gradmagic.trace() as trace:
+        for step in range(400):
+            w.grad = None
+            out = w.sigmoid()
+            if step == 222:
+                out.data.zero_()
+            out.sum().backward()
+    (finding,) = trace.findings
+    assert finding.rule == "inplace-silent"
+    assert "(step=222)" in finding.related[-1].label
+
+
+def test_stop_on_nan_saves_the_weights():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with (
+        pytest.raises(gradmagic.GradientError, match=r"\(step=3\).*model\.") as caught,
+        gradmagic.trace(stop_on_nan=True),
+    ):
+        for step in range(9):
+            optimizer.zero_grad()
+            (model(torch.ones(1)).square() * (step != 3)).sqrt().backward()
+            optimizer.step()
+    assert step == 3 and model.weight.isfinite().all()
+    assert caught.value.trace.findings[0].rule == "nonfinite-grad"
+
+
+def test_stop_on_nan_accepts_a_repaired_gradient():
+    w = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([w], lr=0.1)
+    with gradmagic.trace(stop_on_nan=True):
+        w.sqrt().backward()
+        w.grad.nan_to_num_(0, 1, -1)
+        optimizer.step()
+    assert w.item() == pytest.approx(-0.1)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_stop_on_nan_lets_grad_scaler_skip(fused):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+    with gradmagic.trace(stop_on_nan=True) as trace:
+        for _ in range(14):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = (model(torch.ones(2, 4)).float() - 3).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() < 2**22
+    assert trace.findings == []
+
+
+def test_an_interrupted_loop_still_has_its_report():
+    with pytest.raises(KeyboardInterrupt), gradmagic.trace() as trace:
+        w = torch.ones(1, requires_grad=True)
+        w.round().backward()
+        raise KeyboardInterrupt
+    assert trace.findings[0].rule == "zero-gradient"
+    assert "ended by KeyboardInterrupt" in str(trace)
+
+
+def test_a_deep_graph_hits_no_recursion_limit():
+    w = torch.ones(2, requires_grad=True)
+    with gradmagic.trace() as trace:
+        h = w.round()
+        for _ in range(30_000):
+            h = h + 1
+        h.sum().backward()
+        del h
+    assert trace.findings[0].rule == "zero-gradient"
+    assert trace.why("w").location.source == "h = w.round()"
+
+
+def test_a_long_evaluation_keeps_little():
+    model = nn.Linear(2, 2)
+    with gradmagic.trace() as trace:
+        with torch.no_grad():
+            for _ in range(15_000):
+                model(torch.ones(2)).relu().argmax()
+        model(torch.ones(2)).sign().sum().backward()
+    assert len(trace.graph) < 30_000
+    assert trace.findings[0].rule == "zero-gradient"
+    assert sum(row.count for row in trace.detach_points) == 15_000
+
+
+def test_past_the_limit_recording_stops_and_the_code_runs_on(monkeypatch):
+    monkeypatch.setattr(context, "OP_LIMIT", 50)
+    w = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([w], lr=1.0)
+    with gradmagic.trace() as trace:
+        h = w
+        for _ in range(100):
+            h = h + 1
+        h.backward()
+        optimizer.step()
+    assert w.item() == 0
+    assert "Recording stopped at" in trace.gaps[0]
+    assert len(trace.graph) < 60 and trace.findings == []
