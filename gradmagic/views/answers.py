@@ -141,7 +141,8 @@ class Answers:
         story.insert(finding.position, primary)
         path = flow.known(finding.nodes)
         here = [v for v in path if flow.location(flow.cut_site(v)) == finding.location]
-        chosen = [value for value in here if value.cut] or here or path
+        writes = {write.id for write in flow.recording.writes}
+        chosen = [v for v in here if v.id in writes] or [v for v in here if v.cut] or here or path
         return {
             "rule": finding.rule,
             "severity": finding.severity,

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 
 from ..graph.flow import count, severs, shorten
-from ..records import ALIAS_WRITE, EXISTING, Value
+from ..records import ALIAS_WRITE, EXISTING, UNMEASURED, Value
 from ..report import Report
 from . import wire
 from .folds import Group
@@ -67,6 +67,11 @@ class Boxes:
                 amiss["cut"] += 1
             if self._is_write(value):
                 amiss["write"] += 1
+        if group.counts_steps:  # the gradient of its result, the loss, is always 1
+            for index in grads.keys() - {wire.DROPPED_PASS}:
+                norms = flow.passes[index].leaves.values()
+                if norms and UNMEASURED not in norms:
+                    grads[index] = math.hypot(*norms)
         needs_gradient = any(value.requires_grad for value in members)
         return _sized({
             "kind": "group",

@@ -60,7 +60,7 @@ def to_dot(scene: Json) -> str:
             f"minlen={2 if edge['kind'] == 'cut' else 1}];"
             for index, edge in enumerate(scene["edges"])
         ),
-        *(f"b{start} -> b{end} [style=invis];" for start, end in scene["order"]),
+        *(f"b{start} -> b{end} [style=invis minlen=2];" for start, end in scene["order"]),
         "}",
     ])  # fmt: skip
 

@@ -18,7 +18,7 @@ _MAX_SCENES = 200
 _MAX_PASSES = 40
 _MAX_GRADIENTS = 100
 _MAX_ELEMENTS = 30_000_000  # of all gradients that are summarised
-_SEARCH_STEPS = 500_000  # one `why` may visit every node, so a large graph gets few
+_SEARCH_STEPS = 250_000  # one `why` may visit every node, so a large graph gets few
 _LAYOUT_SECONDS = 5.0
 
 _PAGE = """<!doctype html>
@@ -46,10 +46,8 @@ def render(report: Report) -> str:
     answers = Answers(report)
     scenes = layout.arrange(_scenes(answers), _LAYOUT_SECONDS)
     nodes = _nodes(report, scenes)
-    explained = max(8, _SEARCH_STEPS // (len(report.flow.values) + 1))
-    passes = range(len(report.flow.passes))
-    if len(passes) > _MAX_PASSES:
-        passes = passes[-_MAX_PASSES:]
+    explained = max(3, _SEARCH_STEPS // (len(report.flow.values) + 1))
+    passes = range(len(report.flow.passes))[-_MAX_PASSES:]
     stored = {
         "summary": answers.summary(),
         "source": answers.source(),

@@ -137,7 +137,7 @@ TABLES = {
             (
                 Column("Target", "name", lambda row: row.target),
                 Column("Op", "code", lambda row: row.op),
-                Column("Shares memory with", "name", lambda row: ", ".join(row.aliases)),
+                Column("Aliases", "name", lambda row: ", ".join(row.aliases)),
                 Column("Saved by", "words", _saved_by),
                 Column("Verdict", "status", lambda row: row.verdict),
                 _REASON, _TIMES, _LINE,

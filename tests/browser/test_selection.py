@@ -7,8 +7,7 @@ from .driver import open_tab
 
 COMPOSED = """\
 import ipywidgets
-from gradmagic.views.widget import Inspector
-inspector, label = Inspector(t._report), ipywidgets.Label()
+inspector, label = t.widget(), ipywidgets.Label()
 names = t.graph.nodes(data="name")
 ipywidgets.dlink((inspector, "selection"), (label, "value"), lambda n: f"got {n and names[n]}")
 ipywidgets.VBox([label, inspector])"""

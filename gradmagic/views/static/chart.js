@@ -198,11 +198,13 @@ function plotted({ points, isLine }, xs, width) {
  * @param {number} width
  */
 function nameLabels(points, xs, width) {
+  /** @type {SVGElement[]} */
   const labels = [];
   let free = 0;
   for (const [index, point] of points.entries()) {
     const words = briefName(point.label);
     const half = words.length * 3.1;
+    if (words === labels.at(-1)?.textContent) continue;
     if (xs[index] - half < free || xs[index] + half > width) continue;
     free = xs[index] + half + 16;
     labels.push(svg("text.x-tick", { x: xs[index], y: CHART.height - 5 }, words));

@@ -52,7 +52,8 @@ export function detailPane(context) {
 function notKept({ state }) {
   const hasGradient = Object.keys(state.tensor?.grads ?? {}).length > 0;
   return (
-    hasGradient && remark("Only the norm was kept. Values are kept for named tensors; see --keep.")
+    hasGradient &&
+    remark("Only its norm was kept. For the values, name it and rerun with --keep NAME.")
   );
 }
 

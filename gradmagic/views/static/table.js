@@ -137,6 +137,15 @@ function tableCell(context, column, cell, row) {
   if (kind === "count") return fill(td, `×${Number(cell).toLocaleString("en")}`);
   if (kind === "status")
     return fill(td, html(`span.${row.tone ? "tag" : ""}.${row.tone}`, {}, String(cell)));
+  if (kind === "name" && String(cell).length > 24) {
+    // A long name may wrap before a dot.
+    return fill(
+      td,
+      ...String(cell)
+        .split(/(?=\.)/)
+        .flatMap((part) => [html("wbr"), part]),
+    );
+  }
   return kind === "words" ? fill(td, ...prose(String(cell))) : fill(td, String(cell));
 }
 
