@@ -49,7 +49,7 @@ def torchlens(run):
     import torchlens
 
     def call(model, x, loss_of):
-        log = torchlens.trace(model, x, save_grads=True)
+        log = torchlens.trace(model, x, capture=torchlens.options.CaptureOptions(save_grads=True))
         log.log_backward(loss_of(log[log.output_layers[0]].out))
 
     run(call)

@@ -106,7 +106,8 @@ def _meeting_place() -> Path:
     if os.path.isabs(error_file) and attempt.name.startswith("attempt"):
         folder = attempt / "gradmagic"
     else:
-        run = f"{os.getppid()}-{os.environ.get('MASTER_PORT')}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        marks = (os.environ.get(name, "") for name in ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"))
+        run = "-".join([str(os.getppid()), *marks])
         folder = Path(tempfile.gettempdir()) / f"gradmagic-{run}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder

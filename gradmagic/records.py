@@ -127,6 +127,7 @@ class Leaf(Struct, gc=False):
     names: tuple[Name, ...] = ()
     first_use: int = NOWHERE
     frozen_at: int = NOWHERE
+    hooked_at: int = NOWHERE  # where the user gave it a gradient hook
     optimizers: tuple[int, ...] = ()
     owned: bool = False  # registered with a module
     unregistered: bool = False  # held by a module, but not among its parameters()

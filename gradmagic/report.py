@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from .graph.gradient_rows import GradRow, leaf_rows, nonleaf_rows
 from .graph.write_rows import WriteRow, write_rows
 from .records import SEVERITIES, Finding
 
-Numbers = NDArray[np.float64]
+Numbers = NDArray[np.floating[Any]]
 
 
 class Report:

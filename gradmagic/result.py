@@ -185,6 +185,7 @@ def _numbers(gradients: Gradients) -> Callable[[int], Numbers | None]:
             return None
         with private.no_function_modes():
             dense = kept.to_dense().cpu()
-            return (dense.abs() if dense.is_complex() else dense).double().numpy()
+            real = dense.abs() if dense.is_complex() else dense
+            return (real if real.element_size() >= 4 else real.float()).numpy()
 
     return numbers

@@ -54,7 +54,7 @@ class Session:
         self._recorder.start(opener)
 
     def look_at(self, namespace: dict[str, Any]) -> None:
-        """Take the final names from here, for a script whose variables did not exist at the start."""
+        """Take the final names from here, for a script that had no variables at the start."""
         self._frames = [frame_of(namespace)]
 
     def pause(self, error: BaseException | None = None) -> None:

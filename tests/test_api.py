@@ -314,7 +314,7 @@ def test_backward_through_an_untraced_graph_lists_leaves_and_says_so():
     with gradmagic.trace() as trace:
         loss.backward()
     assert trace.grad("w").tolist() == [3, 3]
-    assert "graph from before the trace" in trace.gaps[0]
+    assert "graph from before the trace" in trace.gaps[-1]
     assert trace.findings == []
 
 

@@ -102,7 +102,7 @@ def test_an_interrupt_at_any_line_leaves_nothing(untouched):
         def tracer(frame, event, arg):
             nonlocal lines
             code = frame.f_code
-            # Python gives no way to guard the first lines of __exit__ or the mode, or a weakref's callback.
+            # Nothing can guard the first lines of __exit__ or the mode, or a weakref's callback.
             if not code.co_filename.startswith(package) or code.co_name in (
                 "__exit__",
                 "remove",
@@ -274,7 +274,7 @@ from gradmagic.capture import private
 import importlib, inspect, sys
 source = inspect.getsource(private).replace(
     "    found: Any = torch", "    if path == {path!r}: return None\\n    found: Any = torch")
-for name in [name for name in sys.modules if name.startswith("gradmagic") and name != private.__name__]:
+for name in [n for n in sys.modules if n.startswith("gradmagic") and n != private.__name__]:
     del sys.modules[name]
 exec(source, vars(private))
 import gradmagic

@@ -144,11 +144,12 @@ class Attributes:
             return
         leaf = self._recording.leaves.get(old.leaf)
         is_update = bool(new.ancestry & FROM_GRADIENT)
-        if leaf is not None and (is_update or not new.ancestry) and old.shape == new.shape:
+        if leaf is not None and is_update:
+            self._context.ledger.updated(leaf, site)
+        drops_nothing = not new.requires_grad and (is_update or not new.ancestry)
+        if leaf is not None and drops_nothing and old.shape == new.shape:
             self._tensors.bind(tensor, old)
             old.dtype, old.device = new.dtype, new.device
-            if is_update:
-                self._context.ledger.updated(leaf, site)
         else:
             node = grad_fn(tensor)
             inputs = (new.id,) if node is None else (old.id, new.id)
@@ -228,6 +229,8 @@ class Attributes:
         entry = self._tensors.entry(call.tensors[0], call.where.spot.index, False)
         if leaf := self._recording.leaves.get(entry.value.leaf):
             leaf.wanted = True
+            if call.info.name == "register_hook":
+                leaf.hooked_at = call.where.spot.index
 
     def was_shown(self, call: Call, result: Any) -> None:
         self.note_gradient_use(call.tensors, call.where.frames[0])

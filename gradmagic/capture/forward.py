@@ -112,9 +112,9 @@ class Forward:
                 life = life or Life(parents, value)
                 number = tensors.attach(tensor, node, value, life)
                 if is_write or number != call.first_node or len(outputs) > 1:
-                    visited = self._note_all_saves(call, node, life, is_write, visited or set())
+                    visited = self._note_all_saves(call, tensor, life, is_write, visited or set())
                 elif private.saved_slots(type(node)):
-                    context.writes.note_saves(node, number, life)
+                    context.writes.note_saves(node, number, life, tensor)
             elif info.always_cut or any(each.requires_grad for each in inputs):
                 self._mark_cut(value, call)
             if is_write:
@@ -219,15 +219,15 @@ class Forward:
                 memory.foreign, memory.foreign_site = True, site
 
     def _note_all_saves(
-        self, call: Call, node: Node, life: Life, is_write: bool, visited: set[int]
+        self, call: Call, result: Tensor, life: Life, is_write: bool, visited: set[int]
     ) -> set[int]:
         """Look at every node that the call has made, once."""
-        writes = self._context.writes
+        writes, node = self._context.writes, result.grad_fn
         versions = (
             dict(zip(map(id, call.tensors), call.versions, strict=True)) if is_write else None
         )
         first_node = call.first_node if next_sequence_number() else private.sequence_number(node)
-        stack = [node]
+        stack: list[Node] = [node]
         while stack:
             each = stack.pop()
             number = private.sequence_number(each)
@@ -235,7 +235,7 @@ class Forward:
                 continue
             visited.add(number)
             if number >= first_node or each is node:
-                writes.note_saves(each, number, life, versions)
+                writes.note_saves(each, number, life, result, versions)
                 if is_write and type(each).__name__ == "CopySlices":
                     for tensor, is_result in view_saves.predict(call):
                         writes.note_saved(tensor, number, life, None if is_result else versions)

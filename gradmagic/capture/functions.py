@@ -58,7 +58,7 @@ class Functions:
         return False
 
     def verify(self, call: Call, function: type, apply: Callable[..., Any]) -> None:
-        """Compare backward with finite differences of forward, in double precision if it runs so."""
+        """Compare backward with finite differences of forward, in float64 if it runs so."""
         site = call.where.spot.index
         for dtype in (torch.float64, None):
             try:

@@ -108,7 +108,7 @@ class Ledger:
         leaf.updated, leaf.update_site = self._tensors.next_id(), site
 
     def stepped(self, leaves: Iterable[tuple[Leaf, Tensor | None]]) -> tuple[list[int], int]:
-        """Book an optimizer's step. Gives the leaves without a gradient, and how many had a new one."""
+        """Book a step. Gives the leaves without a gradient, and how many had a new one."""
         missing, fresh, passes = [], 0, {}
         for leaf, grad in leaves:
             account = self.accounts.get(leaf.id)

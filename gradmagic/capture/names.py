@@ -284,7 +284,7 @@ class Names:
                 self._note_flagged(module, path)
             members = [
                 (f"{path}[{key}]" if key.isdigit() else f"{path}.{key}", child, registered)
-                for key, child in children.items()
+                for key, child in reversed(list(children.items()))
             ]
             for key in vars(module).keys() - _MODULE_INTERNALS:
                 if not key.startswith("_"):

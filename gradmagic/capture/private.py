@@ -20,7 +20,6 @@ _C: Any = torch._C
 
 # Private attribute of `torch`, and what is lost without it.
 FEATURES = {
-    "_C._autograd.SavedTensor.data": "in-place hazards are not predicted",
     "_C._autograd._get_sequence_nr": "tensors saved inside composite ops are not watched",
     "_C._DisableTorchDispatch": "your dispatch modes also see gradmagic's own ops",
     "_C._are_functorch_transforms_active": "torch.func transforms are not told from other code",
@@ -55,6 +54,8 @@ in_autocast: Callable[[], bool] = find("_C._is_any_autocast_enabled") or (lambda
 in_profiler: Callable[[], bool] = find("autograd._profiler_enabled") or bool
 AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = torch.autograd.function.BackwardCFunction
+# torch 2.9 can only unpack what is saved, which is safe just after the op and without hooks.
+CAN_PEEK = find("_C._autograd.SavedTensor.data") is not None
 DYNAMO_MODULE = "torch._dynamo.eval_frame"
 DYNAMO_SWITCH = "_maybe_set_eval_frame"
 
@@ -150,16 +151,16 @@ def module_members(module: torch.nn.Module) -> tuple[Any, Any, Any]:
 
 
 def _saved_slots(kind: type) -> tuple[str, ...]:
-    if find("_C._autograd.SavedTensor.data") is None:
-        return ()
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 saved_slots: Callable[[type], tuple[str, ...]] = functools.lru_cache(4096)(_saved_slots)
 
 
-def saved_in(node: Node, slot: str) -> list[Tensor]:
-    """What a node has saved in a slot. Nothing is unpacked, so no hook of the user's runs."""
+def saved_in(node: Node, slot: str, is_new: bool = False) -> list[Tensor]:
+    """What a node has saved in a slot. No hook of the user's runs."""
+    if not CAN_PEEK:
+        return _unpack(node, slot) if is_new and not saved_tensor_hooks_active() else []
     try:
         raw = getattr(node, slot)
     except RuntimeError:  # already freed
@@ -171,10 +172,22 @@ def saved_in(node: Node, slot: str) -> list[Tensor]:
     return found
 
 
-def saved_tensors(node: Node) -> list[tuple[str, Tensor]]:
+def _unpack(node: Node, slot: str) -> list[Tensor]:
+    """A saved result comes back as a new tensor each time, and an input as itself."""
+    name = "saved_tensors" if isinstance(node, CustomNode) else slot.removeprefix("_raw")
+    try:
+        saved = getattr(node, name)
+    except RuntimeError:
+        return []
+    return [each for each in (saved if type(saved) is tuple else (saved,)) if each is not None]
+
+
+def saved_tensors(node: Node, is_new: bool = False) -> list[tuple[str, Tensor]]:
     """All that a node has saved, each with the name of its slot, such as "self" or "result"."""
     slots = saved_slots(type(node))
-    return [(s.removeprefix("_raw_saved_"), each) for s in slots for each in saved_in(node, s)]
+    return [
+        (s.removeprefix("_raw_saved_"), each) for s in slots for each in saved_in(node, s, is_new)
+    ]
 
 
 class SharedHook:

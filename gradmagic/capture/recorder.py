@@ -176,7 +176,8 @@ class Recorder:
                     return self._forward.begin(info, func, args, kwargs, frame)
                 if role is Role.GRAD_MODE:
                     return self._attributes.grad_mode_is_set(args[0], frame)
-                return self._begin.get(role, self._forward.begin)(info, func, args, kwargs, frame)
+                begin: Callable[..., Call | None] = self._begin.get(role) or self._forward.begin
+                return begin(info, func, args, kwargs, frame)
         except Exception as error:
             self._backward.abandon()
             self.context.fault(error)
@@ -313,6 +314,8 @@ class Recorder:
         context.settings.on_step()
 
     def _untraced_graph(self, value: Value, life: Life, nodes: list[Node], region: str) -> None:
+        if not private.CAN_PEEK:
+            self.context.gap("This torch does not show what untraced ops have saved for backward.")
         for node in nodes:
             self.context.writes.note_saves(node, private.sequence_number(node), life)
         if region or value.site == NOWHERE:

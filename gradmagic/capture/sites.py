@@ -8,6 +8,7 @@ import functools
 import inspect
 import linecache
 import os
+import sys
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -252,6 +253,10 @@ def _parse(filename: str, lines: tuple[str, ...]) -> executing.Source:
 
 def _source_class(document: Callable[[str], Document]) -> type[executing.Source]:
     """`executing` caches code objects on the class for ever, so each trace gets a class."""
+
+    # This cache has no bound either, and its keys are nodes of those trees.
+    module = sys.modules[executing.Source.__module__]
+    getattr(getattr(module, "statement_containing_node", None), "cache_clear", bool)()
 
     class Source(executing.Source):
         @classmethod

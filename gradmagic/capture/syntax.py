@@ -71,7 +71,7 @@ class Line:
 
     @functools.cached_property
     def stores(self) -> str:
-        """Where the expression's memory is put: "name", "container", "returned", or "" for nowhere."""
+        """Where its memory is put: "name", "container", "returned", or "" for nowhere."""
         node, kind = self.node, "name"
         for parent in ancestors(node):
             if isinstance(parent, ast.Call) and node is not parent.func:

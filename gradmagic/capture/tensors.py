@@ -186,7 +186,7 @@ class Tensors:
         return entry
 
     def attach(self, tensor: Tensor, node: Node, value: Value, life: Life) -> int:
-        """Note that what `node` receives for the tensor is the value's gradient. Gives its number."""
+        """What `node` receives for the tensor is the value's gradient. Gives its number."""
         value.requires_grad = True
         value.ancestry |= FROM_GRAPH
         number, kind = private.sequence_number(node), type(node)

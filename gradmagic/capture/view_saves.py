@@ -52,7 +52,7 @@ def _rehearse(call: Call, requires_grad: Sequence[bool]) -> list[int]:
         torch.set_rng_state(generator_state)
     target = swap[id(call.tensors[0])]
     positions = []
-    for _, saved in private.saved_tensors(target.grad_fn):
+    for _, saved in private.saved_tensors(target.grad_fn, is_new=True):
         position = next((n for n, copy in enumerate(copies) if copy is saved), None)
         if position is not None:
             positions.append(position)

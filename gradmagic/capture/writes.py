@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from msgspec import Struct
@@ -46,12 +47,20 @@ class Writes:
         self.watched.clear()
 
     def note_saves(
-        self, node: Node, number: int, life: Life, versions: dict[int, int] | None = None
+        self,
+        node: Node,
+        number: int,
+        life: Life,
+        result: Tensor | None = None,
+        versions: dict[int, int] | None = None,
     ) -> None:
-        """`versions` has those from before the op, which may have overwritten what it saved."""
+        """`result` is given if the op has only just run, and `versions` are from before it."""
         for slot in private.saved_slots(type(node)):
-            for tensor in private.saved_in(node, slot):
-                self.note_saved(tensor, number, life, versions)
+            for tensor in private.saved_in(node, slot, result is not None):
+                if not private.CAN_PEEK and result is not None and tensor.grad_fn is node:
+                    self.note_saved(result, number, life)
+                else:
+                    self.note_saved(tensor, number, life, versions)
 
     def note_saved(
         self, tensor: Tensor, node: int, life: Life, versions: dict[int, int] | None = None
@@ -275,15 +284,14 @@ def _compare_steps(
     """Run the step on the present values and on the saved ones. None if they agree."""
     with torch.no_grad():
         wrong = [g if g is None else g.clone() for g in _as_tuple(node(*grads))]
-        # Pointing the tensor at other memory for a moment leaves the user's memory untouched.
-        present = [(tensor, tensor.data) for _, tensor in changed]
+        present = [(tensor, tensor.data, tensor.data.clone()) for _, tensor in changed]
         try:
             for saved, tensor in changed:
-                tensor.data = saved.old  # type: ignore[assignment]
+                _put(tensor, saved.old)
             right = [g if g is None else g.clone() for g in _as_tuple(node(*grads))]
         finally:
-            for tensor, data in reversed(present):
-                tensor.data = data
+            for tensor, data, values in reversed(present):
+                _put(tensor, data if private.CAN_PEEK or tensor.is_leaf else values)
     for bad, good in zip(wrong, right, strict=True):
         if bad is None or good is None or measure.readable(bad) is None:
             continue
@@ -297,6 +305,13 @@ def _compare_steps(
             positions = apart.reshape(-1).nonzero().reshape(-1)
             return measure.preview(bad, positions), measure.preview(good, positions)
     return None
+
+
+def _put(tensor: Tensor, values: Any) -> None:
+    if private.CAN_PEEK or tensor.is_leaf:
+        tensor.data = values  # pointing it at other memory leaves the user's untouched
+    else:
+        tensor.data.copy_(values)  # it only stands in for the saved tensor, in the same memory
 
 
 def _as_tuple(result: Tensor | Iterable[Tensor | None] | None) -> tuple[Tensor | None, ...]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..records import (
     EXISTING,
     NO_CREATE_GRAPH,
+    NO_GRAD,
     NOT_DIFFERENTIABLE,
     Failure,
     Leaf,
@@ -14,7 +16,7 @@ from ..records import (
     Pass,
     Value,
 )
-from .flow import Flow, severs
+from .flow import Flow, outermost, severs
 
 DDP_FAILURE = "Expected to have finished reduction"
 _NUMBERS = ("python", "numpy")
@@ -29,6 +31,11 @@ class Cut:
     path: list[int]  # from the source to the loss
     leaves: list[Leaf] = field(default_factory=list)  # what lies behind it
     guessed: bool = False  # no link to the loss was seen; it is the leaves' only way out
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the user wrote something whose only purpose is to stop the gradient."""
+        return self.value.cut in (".detach()", ".detach_()", ".data", ".data =", NO_GRAD)
 
     @property
     def copies_values(self) -> bool:
@@ -123,6 +130,21 @@ def starved(flow: Flow) -> list[Starved]:
     return groups
 
 
+def left_behind(flow: Flow) -> Iterator[Starved]:
+    """Leaves that did train, from the step on after which no pass reached them again."""
+    done: set[int] = set()
+    for step in flow.recording.steps:
+        backward = flow.pass_by_id.get(step.last_pass)
+        leaves = [
+            leaf
+            for leaf in flow.known_leaves(step.missing)
+            if leaf.applied and 0 < leaf.last_pass < step.last_pass and leaf.id not in done
+        ]
+        if leaves and backward is not None and not backward.failed:
+            done.update(leaf.id for leaf in leaves)
+            yield Starved(leaves, backward, flow.recording.optimizers.get(step.optimizer))
+
+
 def _pass_for(flow: Flow, optimizer: Optimizer, complete: list[Pass]) -> Pass | None:
     """The pass whose gradients the optimizer was to apply, if the trace shows it in use."""
     recording = flow.recording
@@ -177,11 +199,13 @@ def skipped_under_ddp(flow: Flow, failure: Failure) -> Starved | None:
     leaves = [
         leaf
         for leaf in flow.leaves.values()
-        if leaf.parameter and leaf.requires_grad and leaf.id not in backward.leaves
+        if leaf.parameter
+        and leaf.requires_grad
+        and leaf.id not in backward.leaves
         and owner(flow, leaf) in owners
-    ]  # fmt: skip
+    ]
     return Starved(leaves, backward, None) if leaves else None
 
 
 def owner(flow: Flow, leaf: Leaf) -> str:
-    return flow.name(leaf).replace("[", ".").partition(".")[0]
+    return outermost(flow.name(leaf))

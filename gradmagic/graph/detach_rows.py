@@ -37,6 +37,7 @@ def detach_rows(flow: Flow) -> list[DetachRow]:
     if not groups:
         return []
     feeding = flow.upstream(root for backward in flow.passes for root in backward.roots)
+    written = {write.target for write in flow.recording.writes if write.kind == "op"}
     rows = []
     for key, group in groups.items():
         edges = [(s, value) for value in group for s in flow.inputs(value) if severs(s, value)]
@@ -52,6 +53,8 @@ def detach_rows(flow: Flow) -> list[DetachRow]:
             effect, reason = "no-op", f"{flow.mention(source, value.site)} has no graph to cut"
             if any(v.cut == NO_CREATE_GRAPH for v in (source, *flow.inputs(source))):
                 reason = "a gradient has no graph, unless its pass had create_graph=True"
+        elif value.id in written:
+            effect, reason = "stop-gradient", "it is written to, and autograd does not record that"
         elif not live:
             effect = "never reaches a loss"
             reason = (

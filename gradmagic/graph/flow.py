@@ -97,7 +97,7 @@ class Flow:
         return [self.leaves[each] for each in ids if each in self.leaves]
 
     def upstream(self, starts: Iterable[int], follow: Follow = within_iteration) -> dict[int, int]:
-        """What the starts were computed from, nearest first, each with its next node towards them."""
+        """What the starts were computed from, nearest first, each with its next node."""
         return self._search(starts, self.inputs, lambda found, here: follow(found, here))
 
     def downstream(
@@ -157,6 +157,16 @@ class Flow:
     def steps_with_cuts(self) -> set[int]:
         ordinary = ("", NO_CREATE_GRAPH, NO_GRAD, NOT_DIFFERENTIABLE)
         return {value.step for value in self.values.values() if value.cut not in ordinary}
+
+    @cached_property
+    def models(self) -> set[str]:
+        """The outermost modules that ran."""
+        return {outermost(path) for path in {value.module for value in self.values.values()}} - {""}
+
+    @cached_property
+    def used_leaves(self) -> set[int]:
+        inputs = {each for value in self.values.values() for each in value.inputs}
+        return {leaf.id for leaf in self.leaves.values() if leaf.value in inputs}
 
     def pass_after(self, moment: int) -> Pass | None:
         index = bisect.bisect(self.passes, moment, key=lambda each: each.id)
@@ -259,6 +269,10 @@ class Flow:
             return ""
         counters = f" ({backward.loop})" if backward.loop else ""
         return f" in iteration {backward.repeat:,}{counters}"
+
+
+def outermost(path: str) -> str:
+    return path.replace("[", ".").partition(".")[0]
 
 
 def shorten(text: str, limit: int = 48) -> str:

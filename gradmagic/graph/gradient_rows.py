@@ -8,10 +8,10 @@ from collections import Counter
 from msgspec import Struct
 
 from ..records import NOWHERE, UNMEASURED, Leaf, Location, Value
-from . import why
-from .flow import Flow, count
+from . import cuts, why
+from .flow import Flow
 
-_EXPLAINED = 40  # rows whose reason is searched for in the graph; `why` gives the others'
+_SEARCHED_VALUES = 40_000  # for the reasons of one list; `why` gives the rest
 
 
 class GradRow(Struct, frozen=True):
@@ -52,9 +52,10 @@ def leaf_rows(flow: Flow) -> list[GradRow]:
         elif leaf.summed > 1 or leaf.inherited:
             status = f"sum of {leaf.summed + leaf.inherited} passes"
             reason = (
-                "its .grad was already filled before the trace" if leaf.inherited
+                "its .grad was already filled before the trace"
+                if leaf.inherited
                 else "its .grad was not cleared between them"
-            )  # fmt: skip
+            )
         elif leaf.cleared_at != NOWHERE:
             reason = f"cleared afterwards at {flow.location(leaf.cleared_at)}"
         site = next((s for s in (leaf.site, leaf.first_use, value.site) if s != NOWHERE), NOWHERE)
@@ -87,19 +88,16 @@ def nonleaf_rows(flow: Flow) -> list[GradRow]:
 
 
 def _is_listed(flow: Flow, leaf: Leaf) -> bool:
+    """Not every tensor that lies around in the notebook: only those that this run involves."""
     if leaf.passes or leaf.wanted:
         return True
-    held = any(
-        flow.recording.optimizers[n].steps
-        for n in leaf.optimizers
-        if n in flow.recording.optimizers
-    )
-    if held or leaf.first_use != NOWHERE:
-        return leaf.requires_grad or bool(leaf.optimizers)
-    return (
-        leaf.requires_grad
-        and bool(leaf.names)
-        and (leaf.site != NOWHERE or not leaf.optimizers or bool(flow.passes))
+    optimizers = [flow.recording.optimizers.get(each) for each in leaf.optimizers]
+    if any(each and (each.steps or each.site != NOWHERE) for each in optimizers):
+        return True
+    in_a_model_that_ran = leaf.owned and cuts.owner(flow, leaf) in flow.models
+    is_involved = leaf.first_use != NOWHERE or (leaf.site != NOWHERE and bool(leaf.names))
+    return leaf.requires_grad and (
+        is_involved or in_a_model_that_ran or leaf.id in flow.used_leaves
     )
 
 
@@ -112,16 +110,33 @@ def _status(norm: float | None, value: Value) -> str:
 
 
 def _row(
-    flow: Flow, name: str, site: int, value: Value, norm: float | None, status: str, reason: str,
+    flow: Flow,
+    name: str,
+    site: int,
+    value: Value,
+    norm: float | None,
+    status: str,
+    reason: str,
     repeats: int,
-) -> GradRow:  # fmt: skip
+) -> GradRow:
     if norm == UNMEASURED:
         norm, reason = None, "its numbers cannot be read"
     rms = None if norm is None else norm / math.sqrt(max(1, value.size))
     return GradRow(
-        name, flow.location(site), value.shape, value.dtype, value.device, norm, rms, status, reason,
-        value.op, value.module, repeats, value.id,
-    )  # fmt: skip
+        name,
+        flow.location(site),
+        value.shape,
+        value.dtype,
+        value.device,
+        norm,
+        rms,
+        status,
+        reason,
+        value.op,
+        value.module,
+        repeats,
+        value.id,
+    )
 
 
 class _Reasons:
@@ -129,7 +144,7 @@ class _Reasons:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._left = max(4, min(_EXPLAINED * 10, _EXPLAINED * 2000 // (len(flow.values) + 1)))
+        self._left = min(400, _SEARCHED_VALUES // (len(flow.values) + 1))
 
     def of(self, value: Value) -> str:
         flow = self._flow
@@ -137,9 +152,7 @@ class _Reasons:
             return "no backward pass ran"
         self._left -= 1
         if self._left < 0:
-            return (
-                f"ask `why` for the cause; {count(flow.recording.pass_count, 'pass', 'passes')} ran"
-            )
+            return "select it, or ask `why`, for the cause"
         explanation = why.explain(flow, value)
         reason = explanation.summary.partition(": ")[2] or explanation.summary
         return f"{reason} ({explanation.location})" if explanation.location.line else reason

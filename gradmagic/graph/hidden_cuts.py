@@ -16,7 +16,7 @@ _COPIES = frozenset(
 )  # fmt: skip
 _PICKS = ("getitem", "unbind", "select", "split", "chunk", "narrow")
 
-Loss = Literal["elements", "share", "term"]
+Loss = Literal["elements", "main share", "share", "term"]
 
 
 def rewrapped(flow: Flow, backward: Pass) -> Iterator[tuple[Cut, list[Leaf]]]:
@@ -91,15 +91,25 @@ def partial_cuts(flow: Flow, backward: Pass) -> Iterator[tuple[Cut, list[Leaf], 
         trained = [leaf for leaf in cut.leaves if leaf.id in backward.leaves]
         if not trained or cut.value.cut in (NOT_DIFFERENTIABLE, NO_CREATE_GRAPH, NO_GRAD):
             continue
-        by_accident = cut.value.cut not in (".detach()", ".data") and not source.first_pass
+        by_accident = not cut.is_explicit and not source.first_pass
         picked_from = {each.leaf for each in flow.inputs(source) if source.op in _PICKS}
         with_holes = [leaf for leaf in trained if leaf.zeros and leaf.id in picked_from]
         if by_accident and with_holes:
             yield cut, with_holes, "elements"
-        elif by_accident and not source.leaf:
+        elif by_accident and _rebuilds_parameters(flow, cut):
+            yield cut, trained, "main share"
+        elif by_accident and not source.leaf and cut.value.cut != ".item()":
             yield cut, trained, "share"
         elif step is not None and _serves_only_others(flow, cut, backward, step.optimizer):
             yield cut, trained, "term"
+
+
+def _rebuilds_parameters(flow: Flow, cut: Cut) -> bool:
+    """A function of parameters alone is no target or baseline, which come from data."""
+    behind = flow.known(flow.upstream([cut.source.id]))
+    is_implicit = cut.value.cut.endswith("tensor()") or cut.value.cut == "float()"
+    is_called = flow.site(cut.value.site).expression.startswith("float(")
+    return is_implicit and not is_called and all(each.requires_grad for each in behind)
 
 
 def _serves_only_others(flow: Flow, cut: Cut, backward: Pass, optimizer: int) -> bool:

@@ -169,10 +169,12 @@ class _Why:
         broken = [b for a, b in pairwise(trail) if severs(a, b)]
         if connected or not (broken or not trail[0].requires_grad):
             reason = (
-                "the pass failed before it got there" if backward.failed
-                else "the pass was asked for other tensors only" if backward.wrt
+                "the pass failed before it got there"
+                if backward.failed
+                else "the pass was asked for other tensors only"
+                if backward.wrt
                 else "a backward step on the way returned None for it"
-            )  # fmt: skip
+            )
             path = self._lines(trail, backward, None, "")
             return self._result(f"{none}: {reason}", backward.site, path, [], trail)
         if not trail[0].requires_grad and self.leaf:
@@ -201,9 +203,10 @@ class _Why:
             trail = flow.known(next(iter(frozen.values())))
             return self._frozen(plain, flow.known_leaves(frozen), trail)
         reason = (
-            "it was made before the trace, without a graph" if value.op == EXISTING
+            "it was made before the trace, without a graph"
+            if value.op == EXISTING
             else "nothing that it was computed from does"
-        )  # fmt: skip
+        )
         return self._result(f"{plain}: {reason}", value.site, [], [], [value])
 
     def _frozen(self, plain: str, leaves: list[Leaf], trail: list[Value]) -> Explanation:

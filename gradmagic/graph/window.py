@@ -29,14 +29,14 @@ def compact(
         steps.update((each - 1, each, each + 1))
 
     recording.dropped_steps += len({each.step for each in recording.passes} - steps)
-    events: list[Any]
-    for events in (
+    logs: tuple[list[Any], ...] = (
         recording.passes,
         recording.writes,
         recording.steps,
         recording.reads,
         recording.failures,
-    ):
+    )
+    for events in logs:
         events[:] = [each for each in events if each.step in steps]
     _drop_optimizers(recording)
     _drop_values(recording, steps, live_leaves, needed)

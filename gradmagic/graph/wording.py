@@ -58,6 +58,8 @@ def computed_weight(flow: Flow, path: list[Value]) -> str:
 def mechanism(flow: Flow, value: Value) -> str:
     """What drops the graph, as the user would call it."""
     site = flow.site(value.site)
+    if value.custom:
+        return f"`{value.op}`"
     hidden = site.via and site.via not in ("forward", "apply", "__call__", "__init__")
     if value.cut in (NO_GRAD, INFERENCE_MODE):
         same_line = flow.location(flow.cut_site(value)) == site.location
@@ -100,9 +102,19 @@ def repair(flow: Flow, cut: Cut) -> str:
     if value.cut == NO_GRAD:
         if value.cut_site < 0:
             return "grad mode was already off; turn it on with `torch.set_grad_enabled(True)`"
+        if (
+            "set_grad_enabled(" in (switch := flow.location(value.cut_site).source)
+            and "with" not in switch
+        ):
+            return (
+                "turn grad mode on again afterwards, on every path; `with torch.no_grad():` does so"
+            )
         return "compute this with grad mode on: move it out of the `no_grad` block or function"
     if value.custom:
-        return "pass every tensor that needs a gradient to `apply` as an argument; for a checkpoint, set `use_reentrant=False`"
+        return (
+            "pass every tensor that needs a gradient to `apply` as an argument; for a "
+            "checkpoint, set `use_reentrant=False`"
+        )
     if value.cut in ("", NOT_DIFFERENTIABLE):
         return (
             smooth_version(value.op)
@@ -116,13 +128,22 @@ def repair(flow: Flow, cut: Cut) -> str:
         return "keep the tensors, and join them with `torch.stack` or `torch.cat`"
     if value.dtype == "python":
         if site.expression.startswith("math."):
-            return f"use `{site.expression.partition('(')[0].replace('math.', 'torch.')}`, which keeps the graph"
+            return (
+                f"use `{site.expression.partition('(')[0].replace('math.', 'torch.')}`, which "
+                "keeps the graph"
+            )
         if "setitem" in ops:
             return "assign the tensor itself, or collect the tensors and `torch.stack` them"
         return f"keep the tensor: drop {mechanism(flow, value)} here, and use it only for logging"
     if "setitem" in ops or "copy_" in ops:
-        return f"drop {mechanism(flow, value)}; to fill positions with a graph, use `index_put` or `scatter`"
-    return f"drop {mechanism(flow, value)} and compute on {flow.mention(cut.source, value.site)} itself"
+        return (
+            f"drop {mechanism(flow, value)}; to fill positions with a graph, use `index_put` or "
+            "`scatter`"
+        )
+    return (
+        f"drop {mechanism(flow, value)} and compute on {flow.mention(cut.source, value.site)} "
+        "itself"
+    )
 
 
 _OPERATORS = {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/", "pow_": "**", "ipow": "**"}
@@ -157,7 +178,8 @@ def out_of_place(flow: Flow, write: Write, saver: Value | None, target: Value) -
         return "do the lookup before other uses of the weight, or give those `weight.clone()`"
     if write.op == "setitem":
         return (
-            f"collect the parts in a list and `torch.stack` them, use `torch.where` or `index_put`, "
+            "collect the parts in a list and `torch.stack` them, use `torch.where` or "
+            "`index_put`, "
             f"or write to `{name}.clone()`"
         )
     if write.op in _OPERATORS and f"{_OPERATORS[write.op]}=" in site.location.source:

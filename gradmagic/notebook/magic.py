@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import keyword
 import re
 import shlex
@@ -223,9 +222,8 @@ class Extension:
         def is_same(run: tuple[object, str, list[Finding]]) -> bool:
             if cell_id is not None and run[0] is not None:
                 return run[0] == cell_id
-            return (
-                difflib.SequenceMatcher(None, run[1].split(), source.split(), False).ratio() > 0.6
-            )
+            before, now = (set(map(str.strip, each.splitlines()[1:])) for each in (run[1], source))
+            return len(before & now) >= 0.6 * max(len(before), 2)
 
         earlier = next((run for run in reversed(self._runs) if is_same(run)), None)
         others = [run for run in self._runs if run is not earlier]

@@ -16,26 +16,39 @@ def check(flow: Flow) -> Iterator[Claim]:
             root = subjects[0]
             what = f"has shape {list(root.shape)}" if "real" not in text else "is complex"
             yield Claim(
-                "error", f"backward needs one real number, and {flow.mention(root, failure.site)} {what}",
-                (failure.site, "raises"), "reduce it with `.sum()` or `.mean()`, or pass a `gradient` of its shape",
-                failure, before=[(root.site, "makes it")], nodes=[root.id], failure=failure,
-            )  # fmt: skip
+                "error",
+                f"backward needs one real number, and {flow.mention(root, failure.site)} {what}",
+                (failure.site, "raises"),
+                "reduce it with `.sum()` or `.mean()`, or pass a `gradient` of its shape",
+                failure,
+                before=[(root.site, "makes it")],
+                nodes=[root.id],
+                failure=failure,
+            )
         elif "Inference tensors cannot be saved for backward" in text:
             made = next((v for v in subjects if v.cut_site >= 0), None)
             yield Claim(
-                "error", f"`{failure.op}` has to save a tensor that was made under inference_mode",
+                "error",
+                f"`{failure.op}` has to save a tensor that was made under inference_mode",
                 (made.cut_site, "makes inference tensors") if made else (failure.site, "raises"),
                 "use `torch.no_grad()` there, or `.clone()` the tensor outside the block",
-                failure, after=[(failure.site, "raises")], nodes=failure.subjects, failure=failure,
-            )  # fmt: skip
+                failure,
+                after=[(failure.site, "raises")],
+                nodes=failure.subjects,
+                failure=failure,
+            )
         elif backward is not None and (value := flow.values.get(backward.failed_at)):
             yield Claim(
-                "error", f"backward raises {failure.kind} at the step for `{value.op}`",
+                "error",
+                f"backward raises {failure.kind} at the step for `{value.op}`",
                 (value.site, "the last op that backward reached"),
-                "check this op's inputs, and any hook on it, against the message", failure,
-                after=[(failure.site, "raises")], evidence=[text.partition("\n")[0][:200]],
-                nodes=[value.id], failure=failure,
-            )  # fmt: skip
+                "check this op's inputs, and any hook on it, against the message",
+                failure,
+                after=[(failure.site, "raises")],
+                evidence=[text.partition("\n")[0][:200]],
+                nodes=[value.id],
+                failure=failure,
+            )
 
 
 RULE = Rule(

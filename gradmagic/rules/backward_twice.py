@@ -38,9 +38,12 @@ def _after_failure(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Cla
     )
     if _MODIFIED in failure.message:
         stepped = any(
-            hazard.entered == backward.id and hazard.used_before and write.kind in ("optimizer", "update")
-            for write in flow.recording.writes for hazard in write.hazards
-        )  # fmt: skip
+            hazard.entered == backward.id
+            and hazard.used_before
+            and write.kind in ("optimizer", "update")
+            for write in flow.recording.writes
+            for hazard in write.hazards
+        )
         if not stepped:
             return
     if failed is None or earlier is None or failed.id not in inside:
@@ -118,9 +121,15 @@ def _claim(
     elif "changed" in state or any(use == "step" for use in earlier.uses.values()):
         fix = f"detach it for the second loss, or run the forward pass again. {not_this}"
     else:
-        fix = "add the losses and call `backward()` once, or detach it for the loss that should not train it"
+        fix = (
+            "add the losses and call `backward()` once, or detach it for the loss that should "
+            "not train it"
+        )
         if earlier.kind == "grad":
-            fix = "give the earlier `autograd.grad` `create_graph=True` if its result goes into this loss, else `retain_graph=True`"
+            fix = (
+                "give the earlier `autograd.grad` `create_graph=True` if its result goes into "
+                "this loss, else `retain_graph=True`"
+            )
     origin = f"iteration {earlier.repeat:,}" if same_line else "an earlier pass"
     after: list[Line] = [
         (earlier.site, f"runs through it{flow.when(earlier)}"),
@@ -128,11 +137,15 @@ def _claim(
         (backward.site, f"enters the old graph{flow.when(backward)}"),
     ]
     return Claim(
-        severity, f"{name} carries a graph that {'the backward of ' * same_line}{origin} {state}",
-        (carried.site, "made here, with its graph"), fix, carried,
-        after=after[1:] if same_line else after, nodes=[value.id for value in path],
+        severity,
+        f"{name} carries a graph that {'the backward of ' * same_line}{origin} {state}",
+        (carried.site, "made here, with its graph"),
+        fix,
+        carried,
+        after=after[1:] if same_line else after,
+        nodes=[value.id for value in path],
         also_explains=[("pass", backward.id)],
-    )  # fmt: skip
+    )
 
 
 def _detached(variable: str) -> str:
@@ -145,13 +158,18 @@ def _detached(variable: str) -> str:
 def _from_before(flow: Flow, failure: Failure, backward: Pass, carried: list[Value]) -> Claim:
     value = carried[0]
     return Claim(
-        "error", f"{flow.mention(value, value.site)} was computed before this trace, and a backward pass has freed its graph",
+        "error",
+        f"{flow.mention(value, value.site)} was computed before this trace, and a backward pass "
+        "has freed its graph",
         (value.site, "uses the old graph"),
-        "compute it again before each backward, or detach it if it is a constant. To see the line that "
+        "compute it again before each backward, or detach it if it is a constant. To see the "
+        "line that "
         "made it, run `%gradtrace on` and rerun the cells",
-        failure, after=[(backward.site, f"raises{flow.when(backward)}")], nodes=[value.id, *backward.roots],
+        failure,
+        after=[(backward.site, f"raises{flow.when(backward)}")],
+        nodes=[value.id, *backward.roots],
         failure=failure,
-    )  # fmt: skip
+    )
 
 
 RULE = Rule(

@@ -109,7 +109,14 @@ def to_finding(flow: Flow, rule: Rule, claim: Claim) -> Finding:
     if len(nodes) > _MAX_NODES:
         nodes = nodes[: _MAX_NODES // 2] + nodes[-_MAX_NODES // 2 :]
     return Finding(
-        rule.name, claim.severity, claim.message, location, claim.fix, label,
-        (*before, *callers, *after), tuple(filter(None, claim.evidence)), tuple(nodes),
+        rule.name,
+        claim.severity,
+        claim.message,
+        location,
+        claim.fix,
+        label,
+        (*before, *callers, *after),
+        tuple(filter(None, claim.evidence)),
+        tuple(nodes),
         len(before),
-    )  # fmt: skip
+    )

@@ -49,13 +49,20 @@ def _along_the_graph(flow: Flow) -> Iterator[Claim]:
             "note" if just_scale else "warning",
             f"the gradient of {flow.mention_all(huge)} explodes{flow.when(backward)}: it grows by "
             f"{change.orders:.0f} orders of magnitude on the way, most of all in `{culprit.op}`",
-            (culprit.site, f"{culprit.op} adds {min(change.culprit_orders, change.orders):.0f} of them{times}"),
-            "initialise for a gain near 1, add a squashing activation or normalisation, and clip with `clip_grad_norm_`"
-            if change.repeats > 1 else "normalise this op's inputs, and keep divisors away from zero",
-            culprit, after=[(backward.site, "the backward pass")],
+            (
+                culprit.site,
+                f"{culprit.op} adds {min(change.culprit_orders, change.orders):.0f} of them{times}",
+            ),
+            "initialise for a gain near 1, add a squashing activation or normalisation, and clip "
+            "with `clip_grad_norm_`"
+            if change.repeats > 1
+            else "normalise this op's inputs, and keep divisors away from zero",
+            culprit,
+            after=[(backward.site, "the backward pass")],
             evidence=[f"its norm rises from {change.start:.3g} to {change.end:.3g}"],
-            nodes=[value.id for value in change.trail], also_explains=["nonfinite"] * (not just_scale),
-        )  # fmt: skip
+            nodes=[value.id for value in change.trail],
+            also_explains=["nonfinite"] * (not just_scale),
+        )
 
 
 _SINGULAR = ("div", "truediv", "rdiv", "exp", "log", "reciprocal", "normalize", "sqrt", "rsqrt")
@@ -86,14 +93,20 @@ def _over_steps(flow: Flow) -> Iterator[Claim]:
         )
         yield Claim(
             "error" if ending else "warning",
-            f"training diverges: the gradient grows with each update from iteration {start.repeat:,} on{ending}",
+            "training diverges: the gradient grows with each update from iteration "
+            f"{start.repeat:,} on{ending}",
             (updated[0].update_site, "overshoots"),
             f"lower the learning rate{rate}, normalise the inputs, or clip with `clip_grad_norm_`",
-            next((p for p in flow.passes if p.site == site), flow.passes[0]), before=[(site, "the backward pass")],
-            evidence=[f"its norm is {first.norm:.3g} in iteration {first.repeat:,} and {last.norm:.3g} in iteration {last.repeat:,}"],
-            nodes=[leaf.value for leaf in updated], also_explains=["nonfinite"],
+            next((p for p in flow.passes if p.site == site), flow.passes[0]),
+            before=[(site, "the backward pass")],
+            evidence=[
+                f"its norm is {first.norm:.3g} in iteration {first.repeat:,} and {last.norm:.3g} "
+                f"in iteration {last.repeat:,}"
+            ],
+            nodes=[leaf.value for leaf in updated],
+            also_explains=["nonfinite"],
             unless_explained=[("sum", leaf.id) for leaf in updated],
-        )  # fmt: skip
+        )
 
 
 RULE = Rule(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..graph import cuts
 from ..graph.flow import Flow
-from ..records import EXISTING, NOWHERE, Leaf, Pass, Severity
+from ..records import EXISTING, NOWHERE, Leaf, Optimizer, Pass, Severity
 from .base import Claim, Rule, gets, verb
 
 
@@ -22,10 +22,15 @@ def check(flow: Flow) -> Iterator[Claim]:
                 else asked[0].site
             )
             yield Claim(
-                "error", f"the gradient of {name} is asked for, but it does not require grad",
-                (made, "does not require grad"), f"call `requires_grad_()` on {name} before you use it",
-                failure, after=[(backward.site, "raises")], nodes=[asked[0].id], failure=failure,
-            )  # fmt: skip
+                "error",
+                f"the gradient of {name} is asked for, but it does not require grad",
+                (made, "does not require grad"),
+                f"call `requires_grad_()` on {name} before you use it",
+                failure,
+                after=[(backward.site, "raises")],
+                nodes=[asked[0].id],
+                failure=failure,
+            )
         elif paths:
             leaves = flow.known_leaves(paths)
             claim = _claim(
@@ -40,15 +45,25 @@ def check(flow: Flow) -> Iterator[Claim]:
         died = "'NoneType'" in flow.recording.error
         # Freezing part of a model under one optimizer is ordinary fine-tuning.
         certain = [
-            leaf for leaf in used
-            if idle or leaf.requires_grad or leaf.flagged_module
+            leaf
+            for leaf in used
+            if idle
+            or leaf.requires_grad
+            or leaf.flagged_module
             or (died if group.optimizer is None else not leaf.parameter)
-        ]  # fmt: skip
+        ]
         if certain:
             yield _claim(flow, certain, paths, group.backward, "error")
-        elif used and group.optimizer is None:
-            yield _claim(flow, used, paths, group.backward, "note")
+        elif late := [leaf for leaf in used if _may_be_a_slip(flow, leaf, group.optimizer)]:
+            yield _claim(flow, late, paths, group.backward, "note")
     yield from _frozen_later(flow)
+
+
+def _may_be_a_slip(flow: Flow, leaf: Leaf, optimizer: Optimizer | None) -> bool:
+    """Its gradient was asked for, or it was frozen only after an optimizer got it."""
+    if optimizer is None:
+        return True
+    return leaf.frozen_at != NOWHERE and (optimizer.site == NOWHERE or optimizer.id < leaf.value)
 
 
 def _frozen_later(flow: Flow) -> Iterator[Claim]:
@@ -86,10 +101,15 @@ def _claim(
     elif site == NOWHERE:
         site, label = use, "uses it frozen; the freeze itself came before this trace"
     return Claim(
-        severity, f"{names} {gets(leaves)} no gradient: {state}", (site, label), fix, backward,
+        severity,
+        f"{names} {gets(leaves)} no gradient: {state}",
+        (site, label),
+        fix,
+        backward,
         after=[(use, "uses it as a constant"), (backward.site, "does not reach it")],
-        nodes=[each.id for each in path], about=[("leaf", each.id) for each in leaves],
-    )  # fmt: skip
+        nodes=[each.id for each in path],
+        about=[("leaf", each.id) for each in leaves],
+    )
 
 
 RULE = Rule(
@@ -100,7 +120,8 @@ RULE = Rule(
     of it, when every parameter of an optimizer that steps is frozen, when a plain tensor in an
     optimizer never required grad, and when a tensor is unfrozen only after the forward pass.
 
-    Freezing part of a model while the rest trains is not reported.
+    Freezing part of a model while the rest trains is not reported, or is a note if the optimizer
+    already held that part.
     """,
     bad="""
     model = nn.Linear(3, 1)

@@ -15,12 +15,19 @@ def check(flow: Flow) -> Iterator[Claim]:
         kept = f"`{alias.held_as}`" if alias.held_as else "the kept gradient"
         grad = f"`{name}.grad`" if (name := flow.name(leaf)) else "the tensor's .grad"
         yield Claim(
-            "warning", f"{kept} changed after it was taken: it is {grad} itself, not a copy",
-            (alias.site, "keeps a reference"), "keep a copy: `.grad.clone()`", alias,
-            after=[(alias.changed_at, f"{alias.change} that same memory"), (alias.used_at, "uses the changed values")],
+            "warning",
+            f"{kept} changed after it was taken: it is {grad} itself, not a copy",
+            (alias.site, "keeps a reference"),
+            "keep a copy: `.grad.clone()`",
+            alias,
+            after=[
+                (alias.changed_at, f"{alias.change} that same memory"),
+                (alias.used_at, "uses the changed values"),
+            ],
             evidence=[f"its norm was {number(alias.before)} and became {number(alias.after)}"],
-            nodes=[leaf.value], also_explains=[("sum", leaf.id)] * (not leaf.updated),
-        )  # fmt: skip
+            nodes=[leaf.value],
+            also_explains=[("sum", leaf.id)] * (not leaf.updated),
+        )
 
 
 RULE = Rule(
@@ -28,8 +35,8 @@ RULE = Rule(
     "A kept reference to .grad changes under you.",
     """
     `g = w.grad` is the gradient's own memory, and so are `.data`, `.detach()` and `.numpy()` of it.
-    The next `backward` adds to that memory and `zero_()` wipes it. This is reported if the reference
-    is used after such a change, or was put aside and is still held, unused, at the end.
+    The next `backward` adds to that memory and `zero_()` wipes it. This is reported if the
+    reference is used after such a change, or was put aside and is still held, unused, at the end.
     """,
     bad="""
     w = torch.tensor([1.0, 2.0], requires_grad=True)

@@ -38,11 +38,16 @@ def check(flow: Flow) -> Iterator[Claim]:
             # One pass on its own may be a warm-up or a trial run.
             "error" if empty else "warning" if repeated or not later else "note",
             f"the gradients of a backward pass are cleared before {name} has applied them",
-            (backward.cleared_at, "throws them away"), fix, backward,
+            (backward.cleared_at, "throws them away"),
+            fix,
+            backward,
             before=[(backward.site, f"computes them{flow.when(backward)}")],
-            after=[(later.site, "has nothing to apply" if empty else "applies only later ones")] if later else [],
-            nodes=backward.roots, also_explains=[("optimizer", optimizer.id)],
-        )  # fmt: skip
+            after=[(later.site, "has nothing to apply" if empty else "applies only later ones")]
+            if later
+            else [],
+            nodes=backward.roots,
+            also_explains=[("optimizer", optimizer.id)],
+        )
 
 
 def _was_skipped(backward: Pass) -> bool:
@@ -55,8 +60,8 @@ RULE = Rule(
     "An optimizer's gradients are cleared, and nothing used that pass.",
     """
     A backward pass filled the gradients of an optimizer's parameters, and they were cleared before
-    any step or any read of that pass. Either `zero_grad` stands between `backward` and `step`, or it
-    runs for every micro-batch of an accumulation, or `step` is missing.
+    any step or any read of that pass. Either `zero_grad` stands between `backward` and `step`, or
+    it runs for every micro-batch of an accumulation, or `step` is missing.
 
     Leftovers of a pass that another optimizer has used, as in a GAN, are not reported. Neither is a
     pass with NaN or inf gradients, which GradScaler skips.

@@ -21,6 +21,7 @@ from .base import Claim, Line, Rule, first_passes, gets
 def check(flow: Flow) -> Iterator[Claim]:
     yield from _losses_without_a_graph(flow)
     yield from _starved_leaves(flow)
+    yield from _cut_later(flow)
     for backward in first_passes(flow):
         if not backward.failed:
             yield from _hidden(flow, backward)
@@ -166,6 +167,21 @@ def _starved_leaves(flow: Flow) -> Iterator[Claim]:
                 yield claim
 
 
+def _cut_later(flow: Flow) -> Iterator[Claim]:
+    """A branch that only some iterations take. A `detach` there may be a schedule."""
+    for group in cuts.left_behind(flow):
+        waiting = {leaf.id for leaf in group.leaves}
+        for cut in cuts.cuts_before(flow, group.backward.roots, through_cuts=False):
+            behind = [leaf for leaf in cut.leaves if leaf.id in waiting]
+            if behind and cut.copies_values and cut.value.cut != NO_CREATE_GRAPH:
+                when = flow.when(group.backward)
+                consequence = f"{flow.mention_all(behind)} {gets(behind)} no gradient{when}"
+                is_new = cut.value.step >= group.backward.step and not cut.source.first_pass
+                severity: Severity = "warning" if is_new and not cut.is_explicit else "note"
+                yield _claim(flow, cut, group.backward, severity, consequence, behind)
+                break
+
+
 def _hidden(flow: Flow, backward: Pass) -> Iterator[Claim]:
     loss = flow.mention_loss(backward)
     for cut, behind in hidden_cuts.rewrapped(flow, backward):
@@ -185,11 +201,12 @@ def _hidden(flow: Flow, backward: Pass) -> Iterator[Claim]:
         names = flow.mention_all(leaves)
         consequence = {
             "elements": f"{count(leaves[0].zeros, 'element')} of {names} never get a gradient",
+            "main share": f"part of the gradient of {names} is missing",
             "share": f"part of the gradient of {names} is missing",
             "term": f"one term of {loss} teaches {names} nothing",
         }[lost]
         yield _claim(
-            flow, cut, backward, "warning" if lost == "elements" else "note", consequence, []
+            flow, cut, backward, "note" if lost in ("share", "term") else "warning", consequence, []
         )
 
 
@@ -198,12 +215,17 @@ def _refused_by_torch(flow: Flow) -> Iterator[Claim]:
         if failure.fatal and (subjects := flow.known(failure.subjects)):
             name = flow.mention(subjects[0], failure.site)
             yield Claim(
-                "error", f"{name} has a graph, which numpy cannot carry",
+                "error",
+                f"{name} has a graph, which numpy cannot carry",
                 (failure.site, "leaves torch"),
                 "if the result feeds a loss, do this step with torch ops: PyTorch's hint, "
-                "`.detach().numpy()`, would silently stop the gradient. It is right only for plots and logs",
-                failure, before=[(subjects[0].site, "has a graph")], nodes=failure.subjects, failure=failure,
-            )  # fmt: skip
+                "`.detach().numpy()`, would silently stop the gradient. It is right only for "
+                "plots and logs",
+                failure,
+                before=[(subjects[0].site, "has a graph")],
+                nodes=failure.subjects,
+                failure=failure,
+            )
     for failure in flow.failures("is not implemented"):
         backward = flow.pass_by_id.get(failure.backward)
         if (
@@ -213,11 +235,16 @@ def _refused_by_torch(flow: Flow) -> Iterator[Claim]:
         ):
             value = flow.values[backward.failed_at]
             yield Claim(
-                "error", f"backward cannot pass `{value.op}`, which has no derivative",
+                "error",
+                f"backward cannot pass `{value.op}`, which has no derivative",
                 (value.site, "not differentiable"),
-                wording.smooth_version(value.op) or "use a smooth op in its place, or detach its input",
-                failure, after=[(backward.site, "raises")], nodes=[value.id], failure=failure,
-            )  # fmt: skip
+                wording.smooth_version(value.op)
+                or "use a smooth op in its place, or detach its input",
+                failure,
+                after=[(backward.site, "raises")],
+                nodes=[value.id],
+                failure=failure,
+            )
 
 
 RULE = Rule(

@@ -18,14 +18,17 @@ def check(flow: Flow) -> Iterator[Claim]:
         yield Claim(
             # Without a pass in between, the graphs may be meant for a backward in the next cell.
             "warning" if pile.trained else "note",
-            f"{holder} keeps the graphs of {pile.count:,} iterations alive, and memory grows with each",
+            f"{holder} keeps the graphs of {pile.count:,} iterations alive, and memory grows with "
+            "each",
             (pile.site, "holds on to each graph"),
             f"keep only the numbers: `{'.item()' if is_number else '.detach()'}`"
             + "; compute what is not trained on under `torch.no_grad()`" * bool(size),
-            pile, before=[(latest.site, "has a graph")] if latest else [],
-            evidence=[f"they hold {amount} of saved tensors"] * bool(size), nodes=[pile.latest],
+            pile,
+            before=[(latest.site, "has a graph")] if latest else [],
+            evidence=[f"they hold {amount} of saved tensors"] * bool(size),
+            nodes=[pile.latest],
             about=["pile"] if pile is flow.recording.piles[0] else (),
-        )  # fmt: skip
+        )
 
 
 RULE = Rule(

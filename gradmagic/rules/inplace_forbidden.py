@@ -43,7 +43,10 @@ def check(flow: Flow) -> Iterator[Claim]:
         elif "out=" in text:
             message = f"`out=` cannot record a graph for {name}"
         elif "no_grad" in text:
-            message = f"{name} shares memory with a view that was made under no_grad, and is written with grad mode on"
+            message = (
+                f"{name} shares memory with a view that was made under no_grad, and is written "
+                "with grad mode on"
+            )
             fix = "make the view and the write under the same grad mode, or clone the view"
         else:
             maker = f"`{target.op}`" if target.op.isidentifier() else "an op"
@@ -51,9 +54,16 @@ def check(flow: Flow) -> Iterator[Claim]:
                 f"{name} is a view that may not be written in place, as those from {maker} are"
             )
         yield Claim(
-            "error", message, at, fix, failure, before=[(target.site, "makes it")] * (target.op.isidentifier()),
-            after=[(failure.site, "raises")], nodes=[*target.inputs, target.id], failure=failure,
-        )  # fmt: skip
+            "error",
+            message,
+            at,
+            fix,
+            failure,
+            before=[(target.site, "makes it")] * (target.op.isidentifier()),
+            after=[(failure.site, "raises")],
+            nodes=[*target.inputs, target.id],
+            failure=failure,
+        )
 
 
 RULE = Rule(

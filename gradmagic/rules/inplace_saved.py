@@ -27,7 +27,7 @@ def check(flow: Flow) -> Iterator[Claim]:
             yield _claim(flow, write, hazard, "error", failures.get(hazard.entered))
     for write, hazard in loud:
         if hazard.outcome == "pending" and matters(flow, write, hazard) and write.kind == "op":
-            # After a pass that succeeded without it, the saver is on a side branch, such as a metric.
+            # If a pass has succeeded without it, the saver is on a side branch, such as a metric.
             later = flow.pass_after(write.id)
             aside = bool(flow.passes) and not (later and later.failed)
             yield _claim(flow, write, hazard, "note" if aside else "warning", None)
@@ -48,13 +48,20 @@ def _claim(
     by = f"`{saver.module}`" if flow.site(saver.site).via and saver.module else saver.op
     consequence = "backward fails" if hazard.outcome == "raised" else "a backward pass would fail"
     return Claim(
-        severity, f"{consequence}: {name} is overwritten after {by} saved {what}",
-        (write.site, wording.how_it_writes(flow, write)), wording.out_of_place(flow, write, saver, target), write,
-        before=[(write.made_at, "the module that writes is made here"), (saver.site, f"saves {saved} for backward")],
+        severity,
+        f"{consequence}: {name} is overwritten after {by} saved {what}",
+        (write.site, wording.how_it_writes(flow, write)),
+        wording.out_of_place(flow, write, saver, target),
+        write,
+        before=[
+            (write.made_at, "the module that writes is made here"),
+            (saver.site, f"saves {saved} for backward"),
+        ],
         after=[(backward.site, f"needs the old values{flow.when(backward)}")] if backward else [],
-        nodes=[target.id, saver.id, write.id], failure=failure,
+        nodes=[target.id, saver.id, write.id],
+        failure=failure,
         also_explains=[("pass", hazard.entered)],
-    )  # fmt: skip
+    )
 
 
 def _saver_unseen(flow: Flow, failure: Failure) -> Claim:
@@ -62,18 +69,24 @@ def _saver_unseen(flow: Flow, failure: Failure) -> Claim:
     found = re.search(r"Tensor \[([\d, ]*)\]\]", failure.message)
     shape = sorted(int(size) for size in re.findall(r"\d+", found[1])) if found else None
     writes = [
-        write for write in flow.recording.writes
-        if write.id < failure.id and write.target in flow.values
+        write
+        for write in flow.recording.writes
+        if write.id < failure.id
+        and write.target in flow.values
         and (write.kind == "optimizer" or sorted(flow.values[write.target].shape) == shape)
-    ]  # fmt: skip
+    ]
     site = max(writes, key=lambda w: (w.kind != "optimizer", w.id)).site if writes else NOWHERE
     seen = "this write is the likely cause" if writes else "neither the op nor the write was traced"
     return Claim(
-        "error", f"backward fails: a tensor was overwritten after an untraced op saved it; {seen}",
+        "error",
+        f"backward fails: a tensor was overwritten after an untraced op saved it; {seen}",
         (site, "writes in place") if writes else (failure.site, "raises"),
-        "trace the forward pass too: put it in this cell, or run `%gradtrace on` and rerun the cells",
-        failure, after=[(failure.site, "raises")], failure=failure,
-    )  # fmt: skip
+        "trace the forward pass too: put it in this cell, or run `%gradtrace on` and rerun the "
+        "cells",
+        failure,
+        after=[(failure.site, "raises")],
+        failure=failure,
+    )
 
 
 RULE = Rule(

@@ -36,30 +36,57 @@ def _claim(flow: Flow, write: Write, hazard: Hazard) -> Claim:
     )
     plain = saved.strip("`") if saved.startswith("`") and " " not in saved else "t"
     label, fix = {
-        "numpy": ("numpy shares this memory and changes it unseen", "give one side a copy: `.numpy().copy()`, or `torch.tensor(array)` for `from_numpy`"),
-        "swap": ("assigning .data swaps what was saved", "assign after backward, or before the forward pass"),
-        "optimizer": ("this optimizer's write is hidden from autograd", "run backward before the step"),
-        "update": (".data hides this write from autograd", "move the write after backward, or before the forward pass"),
-        "op": (".data hides this write from autograd", f"write to a copy, `{plain}.detach().clone()`, or move the write after backward"),
-    }[write.kind]  # fmt: skip
+        "numpy": (
+            "numpy shares this memory and changes it unseen",
+            "give one side a copy: `.numpy().copy()`, or `torch.tensor(array)` for `from_numpy`",
+        ),
+        "swap": (
+            "assigning .data swaps what was saved",
+            "assign after backward, or before the forward pass",
+        ),
+        "optimizer": (
+            "this optimizer's write is hidden from autograd",
+            "run backward before the step",
+        ),
+        "update": (
+            ".data hides this write from autograd",
+            "move the write after backward, or before the forward pass",
+        ),
+        "op": (
+            ".data hides this write from autograd",
+            f"write to a copy, `{plain}.detach().clone()`, or move the write after backward",
+        ),
+    }[write.kind]
     return Claim(
         "error" if backward else "warning",
-        f"{subject} {'is' if backward else 'would be'} wrong: {saved} was overwritten after {saver.op} saved it",
-        (write.site, label), fix, write, before=[(saver.site, f"saves {saved} for backward")],
-        after=[(backward.site, f"uses the overwritten values{flow.when(backward)}")] if backward else [],
-        evidence=[f"{saver.op}'s backward gave {hazard.wrong}; with the saved values it gives {hazard.right}"] * bool(hazard.wrong),
+        f"{subject} {'is' if backward else 'would be'} wrong: {saved} was overwritten after "
+        f"{saver.op} saved it",
+        (write.site, label),
+        fix,
+        write,
+        before=[(saver.site, f"saves {saved} for backward")],
+        after=[(backward.site, f"uses the overwritten values{flow.when(backward)}")]
+        if backward
+        else [],
+        evidence=[
+            f"{saver.op}'s backward gave {hazard.wrong}; with the saved values it gives "
+            f"{hazard.right}"
+        ]
+        * bool(hazard.wrong),
         nodes=[*(leaf.value for leaf in others[:1]), saver.id, target.id, write.id],
-        about=[("saver", saver.id)], also_explains=[("leaf", leaf.id) for leaf in leaves],
-    )  # fmt: skip
+        about=[("saver", saver.id)],
+        also_explains=[("leaf", leaf.id) for leaf in leaves],
+    )
 
 
 RULE = Rule(
     "inplace-silent",
     "A write that autograd cannot see makes a gradient wrong.",
     """
-    A write through `.data` or numpy, or an assignment to `.data`, does not count as a new version of
-    the tensor. If an op has saved that memory, its backward step uses the new values and no error is
-    raised. The step is rerun with the saved values, and the two gradients are shown side by side.
+    A write through `.data` or numpy, or an assignment to `.data`, does not count as a new version
+    of the tensor. If an op has saved that memory, its backward step uses the new values and no
+    error is raised. The step is rerun with the saved values, and the two gradients are shown side
+    by side.
 
     A write that leaves the gradient the same is not reported, nor is one to memory that no op has
     saved. For numpy, the line shown is where it got the memory.

@@ -9,16 +9,25 @@ from ..records import Failure, Pass, Severity, Value
 from .base import Claim, Line, Rule
 
 _ADVICE = {
-    "log log2 log10 log1p": "keep its input above zero; after a softmax or sigmoid use `log_softmax` or `logsigmoid`",
+    "log log2 log10 log1p": (
+        "keep its input above zero; after a softmax or sigmoid use `log_softmax` or `logsigmoid`"
+    ),
     "sqrt rsqrt pow": "keep its input in range, with `clamp_min(eps)`",
-    "div truediv rdiv rtruediv reciprocal": "keep the divisor away from zero, with `clamp_min(eps)` or `+ eps`",
+    "div truediv rdiv rtruediv reciprocal": (
+        "keep the divisor away from zero, with `clamp_min(eps)` or `+ eps`"
+    ),
     "exp expm1": "subtract the maximum first, or use `logsumexp`, `softmax` or `softplus`",
     "std var": "it needs at least two elements: skip such a batch, or pass `correction=0`",
-    "mean nanmean cross_entropy nll_loss mse_loss": "a mean over no elements is NaN: skip a batch in which nothing is selected",
-    "softmax log_softmax multi_head_attention_forward": "a row that is masked entirely gives NaN: leave one position unmasked, or mask with a large finite number",
+    "mean nanmean cross_entropy nll_loss mse_loss": (
+        "a mean over no elements is NaN: skip a batch in which nothing is selected"
+    ),
+    "softmax log_softmax multi_head_attention_forward": (
+        "a row that is masked entirely gives NaN: leave one position unmasked, or mask with a "
+        "large finite number"
+    ),
     "acos asin atanh": "clamp its input strictly inside (-1, 1)",
     "mul": "0 × inf is NaN: select with `torch.where` or `masked_fill` in place of multiplying",
-}  # fmt: skip
+}
 
 
 def check(flow: Flow) -> Iterator[Claim]:
@@ -48,10 +57,16 @@ def check(flow: Flow) -> Iterator[Claim]:
 def _is_aftermath(flow: Flow, origin: Value) -> bool:
     """Weights that an earlier NaN gradient has ruined."""
     leaf = flow.leaves.get(origin.leaf)
-    return leaf is not None and bool(leaf.updated) and leaf.peak == math.inf and any(
-        not math.isfinite(p.leaves.get(leaf.id, 0)) and not any(r.nans or r.infs for r in flow.known(p.roots))
-        for p in flow.passes
-    )  # fmt: skip
+    return (
+        leaf is not None
+        and bool(leaf.updated)
+        and leaf.peak == math.inf
+        and any(
+            not math.isfinite(p.leaves.get(leaf.id, 0))
+            and not any(r.nans or r.infs for r in flow.known(p.roots))
+            for p in flow.passes
+        )
+    )
 
 
 def _claim(
@@ -75,9 +90,25 @@ def _claim(
         source = flow.mention(origin, origin.site)
         message = f"{consequence}: {source} already holds {kind} when it is used"
         at: Line = (trail[1].site if origin.leaf and trail[1:] else origin.site, f"takes in {kind}")
-        fix = "drop or replace those entries before any op uses them (`isfinite`, `nan_to_num`); masking afterwards is too late"
-        if origin.leaf:
-            fix = "the weights are already ruined: initialise them again, and trace the training from its start"
+        fix = (
+            "drop or replace those entries before any op uses them (`isfinite`, `nan_to_num`); "
+            "masking afterwards is too late"
+        )
+        leaf = flow.leaves.get(origin.leaf)
+        if leaf is not None and leaf.updated and leaf.passes > 1:
+            message = f"{consequence}: an update wrote {kind} into {source}, from a finite gradient"
+            at = (leaf.update_site, f"{kind} is born here")
+            fix = "check the learning rate and any division in the update"
+            if origin.dtype == "float16":
+                fix = (
+                    "keep the weights in float32 and use autocast: in float16 an epsilon of 1e-8 "
+                    "is 0"
+                )
+        elif origin.leaf:
+            fix = (
+                "the weights are already ruined: initialise them again, and trace the training "
+                "from its start"
+            )
     else:
         message, at = (
             f"{consequence}: `{origin.op}` gives the first {kind}",
@@ -91,10 +122,17 @@ def _claim(
     after += [(backward.site, "spreads it to the gradients")] if backward else []
     after += [(failure.site, "raises")] if failure else []
     return Claim(
-        severity, message, at, fix or "keep its inputs in the range where it is finite", backward or origin,
-        after=after, evidence=[amount], nodes=[value.id for value in trail], failure=failure,
+        severity,
+        message,
+        at,
+        fix or "keep its inputs in the range where it is finite",
+        backward or origin,
+        after=after,
+        evidence=[amount],
+        nodes=[value.id for value in trail],
+        failure=failure,
         unless_explained=["nonfinite"],
-    )  # fmt: skip
+    )
 
 
 RULE = Rule(

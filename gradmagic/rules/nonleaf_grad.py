@@ -35,10 +35,15 @@ def check(flow: Flow) -> Iterator[Claim]:
             for value in subjects[-1:]:
                 name = flow.mention(value, failure.site)
                 yield Claim(
-                    "error", f"{consequence.format(name=name)}: {_because(flow, value)}",
-                    _origin(flow, value, failure.site), _fix_refusal(flow, value, failure), failure,
-                    after=[(failure.site, "raises")], nodes=[*value.inputs, value.id], failure=failure,
-                )  # fmt: skip
+                    "error",
+                    f"{consequence.format(name=name)}: {_because(flow, value)}",
+                    _origin(flow, value, failure.site),
+                    _fix_refusal(flow, value, failure),
+                    failure,
+                    after=[(failure.site, "raises")],
+                    nodes=[*value.inputs, value.id],
+                    failure=failure,
+                )
     for read in flow.recording.reads:
         if (subject := flow.values.get(read.value)) is None:
             continue
@@ -46,16 +51,24 @@ def check(flow: Flow) -> Iterator[Claim]:
         grad = f"`{name}.grad`" if name else f"the .grad of {flow.mention(subject)}"
         backward = flow.latest_pass.get(subject.id)
         known = (
-            f'its gradient has norm {backward.grads[subject.id]:.3g}; `trace.grad("{name}")` has the values'
+            f'its gradient has norm {backward.grads[subject.id]:.3g}; `trace.grad("{name}")` has '
+            "the values"
             if backward and name
             else ""
         )
         yield Claim(
             "error" if "'NoneType'" in flow.recording.error else "warning",
-            f"{grad} is None: {_because(flow, subject)}", _origin(flow, subject, read.site),
-            _fix_read(flow, subject, name or "h"), read, after=[(read.site, "reads None")],
-            evidence=[known], nodes=[*subject.inputs, subject.id],
-        )  # fmt: skip
+            f"{grad} is None: {_because(flow, subject)}",
+            _origin(flow, subject, read.site),
+            _fix_read(flow, subject, name or "h"),
+            read,
+            after=[(read.site, "reads None")],
+            evidence=[known],
+            nodes=[*subject.inputs, subject.id],
+            also_explains=[
+                ("sum", leaf.id) for leaf in flow.leaves_behind([subject.id]) if not leaf.optimizers
+            ],
+        )
 
 
 def _because(flow: Flow, value: Value) -> str:
@@ -90,7 +103,10 @@ def _fix_read(flow: Flow, value: Value, name: str) -> str:
 
 def _fix_refusal(flow: Flow, value: Value, failure: Failure) -> str:
     if "assign" in failure.message:
-        return f"{wording.computed_weight(flow, [])}. Wrapping it in `nn.Parameter` would cut the graph"
+        return (
+            f"{wording.computed_weight(flow, [])}. Wrapping it in `nn.Parameter` would cut the "
+            "graph"
+        )
     if "deepcopy" in failure.message:
         return "store it with `.detach()`, or copy the model before any forward pass"
     if "requires_grad flags" in failure.message:
@@ -108,9 +124,9 @@ RULE = Rule(
     "nonleaf-grad",
     "A non-leaf's .grad is read, or it is treated as a parameter.",
     """
-    Autograd fills `.grad` only for leaves: tensors that you made, not results of ops. Any op makes a
-    non-leaf, also `* 0.01` or `.to(device)` after `requires_grad=True`. Its `.grad` stays None, an
-    optimizer refuses it, and a module does not take it as a parameter.
+    Autograd fills `.grad` only for leaves: tensors that you made, not results of ops. Any op makes
+    a non-leaf, also `* 0.01` or `.to(device)` after `requires_grad=True`. Its `.grad` stays None,
+    an optimizer refuses it, and a module does not take it as a parameter.
 
     `trace.grad("h")` has the gradient of a non-leaf without any change to the code.
     """,

@@ -37,6 +37,8 @@ def _judge(flow: Flow, backward: Pass, leaf: Leaf, history: str) -> Severity | N
         flow.pass_by_id.get(backward.carried_from.get(leaf.id, 0)),
     )
     applied = use in ("step", "update")
+    if history == "update" and use == "step":
+        return "note"  # adversarial training nudges the weights, and adds a pass on purpose
     if history in ("step", "update"):
         return "error" if applied else None
     if history == "inherited":
@@ -74,8 +76,9 @@ def _only_passed_through(flow: Flow, earlier: Pass, leaf: Leaf) -> bool:
     ]
     return any(each.id in after_trained for each in uses) and not any(
         v.id in flow.downstream([u.id for u in uses], within)
-        for state in flow.known(flow.states(trained[:4])) for v in flow.consumers(state)
-    )  # fmt: skip
+        for state in flow.known(flow.states(trained[:4]))
+        for v in flow.consumers(state)
+    )
 
 
 def _claim(
@@ -105,10 +108,14 @@ def _claim(
     return Claim(
         severity,
         f"the gradient of {flow.mention_all(leaves)} is added to an old one, {_ALREADY[history]}",
-        (backward.site, f"adds to .grad{flow.when(backward)}"), fix, backward, before=story,
-        evidence=[evidence], nodes=[leaf.value, *backward.roots],
+        (backward.site, f"adds to .grad{flow.when(backward)}"),
+        fix,
+        backward,
+        before=story,
+        evidence=[evidence],
+        nodes=[leaf.value, *backward.roots],
         about=[("sum", each.id) for each in leaves],
-    )  # fmt: skip
+    )
 
 
 RULE = Rule(

@@ -48,11 +48,17 @@ def check(flow: Flow) -> Iterator[Claim]:
         yield Claim(
             # An expert's optimizer may idle, and a scheduler's warm-up may take an empty step.
             "note" if optimizer.useful_steps else "error",
-            f"{name} has no new gradient to apply: {reason}", (step.site, "has nothing new to apply"), fix, step,
-            after=[(following.site, "computes the gradients too late")] if reaches and following else [],
+            f"{name} has no new gradient to apply: {reason}",
+            (step.site, "has nothing new to apply"),
+            fix,
+            step,
+            after=[(following.site, "computes the gradients too late")]
+            if reaches and following
+            else [],
             evidence=[f"in {idle:,} of {count(optimizer.steps, 'step')}"] * (optimizer.steps > 1),
-            about=[("optimizer", optimizer.id)], unless_explained=held or [("leaf", leaf) for leaf in optimizer.leaves],
-        )  # fmt: skip
+            about=[("optimizer", optimizer.id)],
+            unless_explained=held or [("leaf", leaf) for leaf in optimizer.leaves],
+        )
 
 
 RULE = Rule(

@@ -1,10 +1,9 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from ..graph import cuts
-from ..graph.flow import Flow, carries
+from ..graph.flow import Flow, carries, outermost
 from ..records import NOWHERE, Failure, Leaf, Pass, Value
 from .base import Claim, Rule, gets, verb
 
@@ -29,22 +28,18 @@ def _claims(flow: Flow, leaves: list[Leaf], backward: Pass) -> Iterator[Claim]:
         behind = [left.pop(leaf.id) for leaf in flow.leaves_behind([end.id]) if leaf.id in left]
         if not behind:
             break
-        # A library's module may compute extras, as BERT does its pooled output.
-        is_extra = bool(flow.site(end.site).via) and any(
-            value.site == end.site and value.first_pass and value.module.startswith(_root(end))
-            for value in flow.values.values()
-            if value.step == end.step and value.module != end.module and "." in end.module
-        ) and not _is_bound(end)  # fmt: skip
         yield Claim(
-            "note" if is_extra else "warning",
+            "note" if _is_extra(flow, end) else "warning",
             f"{flow.mention_all(behind)} {gets(behind)} no gradient: {flow.mention(end, end.site)} "
             f"is computed and never reaches {flow.mention_loss(backward)}",
             (end.site, "this result is dropped"),
             "pass the result on, or add it to the loss; if that is not wanted, leave "
             f"{verb(behind, 'the parameter', 'these parameters')} out of the optimizer",
-            end, after=[(backward.site, "does not include it")], nodes=[v.id for v in path],
+            end,
+            after=[(backward.site, "does not include it")],
+            nodes=[v.id for v in path],
             about=[("leaf", leaf.id) for leaf in behind],
-        )  # fmt: skip
+        )
     unused = [leaf for leaf in left.values() if leaf.first_use == NOWHERE]
     if unused and not flow.recording.opaque:
         asked = (
@@ -56,17 +51,26 @@ def _claims(flow: Flow, leaves: list[Leaf], backward: Pass) -> Iterator[Claim]:
             f"{flow.mention_all(unused)} {gets(unused)} no gradient: the forward pass never uses "
             f"{verb(unused, 'it', 'them')}",
             (backward.site, f"does not reach {verb(unused, 'it', 'them')}"),
-            "use the layer in forward, or remove it", backward, before=[(unused[0].site, "made here")],
-            nodes=[leaf.value for leaf in unused], about=[("leaf", leaf.id) for leaf in unused],
-        )  # fmt: skip
+            "use the layer in forward, or remove it",
+            backward,
+            before=[(unused[0].site, "made here")],
+            nodes=[leaf.value for leaf in unused],
+            about=[("leaf", leaf.id) for leaf in unused],
+        )
 
 
-def _root(value: Value) -> str:
-    return re.split(r"[.\[]", value.module)[0]
-
-
-def _is_bound(value: Value) -> bool:
-    return any(name.text.isidentifier() for name in value.names)
+def _is_extra(flow: Flow, end: Value) -> bool:
+    """A library's model may compute more than is used, as BERT does its pooled output."""
+    if not flow.site(end.site).via or any(name.text.isidentifier() for name in end.names):
+        return False
+    return any(
+        value.first_pass
+        and value.site == end.site
+        and value.step == end.step
+        and value.module != end.module
+        and outermost(value.module) == outermost(end.module)
+        for value in flow.values.values()
+    )
 
 
 def _asked_in_vain(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Claim]:
@@ -82,10 +86,15 @@ def _asked_in_vain(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Cla
             message = f"{name} is a new tensor: {loss} is computed from {whole}, not from it"
             fix = f"ask for the gradient of {whole}, and take your part of the result"
         yield Claim(
-            "error", message, (value.site if parent else backward.site, "not part of the graph"),
-            f"{fix}. `allow_unused=True` would only turn the error into None", failure,
-            after=[(backward.site, "raises")], nodes=[value.id, *backward.roots], failure=failure,
-        )  # fmt: skip
+            "error",
+            message,
+            (value.site if parent else backward.site, "not part of the graph"),
+            f"{fix}. `allow_unused=True` would only turn the error into None",
+            failure,
+            after=[(backward.site, "raises")],
+            nodes=[value.id, *backward.roots],
+            failure=failure,
+        )
 
 
 def _skipped_under_ddp(flow: Flow, failure: Failure) -> Iterator[Claim]:

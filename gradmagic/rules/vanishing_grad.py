@@ -36,27 +36,41 @@ def check(flow: Flow) -> Iterator[Claim]:
             "note" if weighted else "warning",
             f"the gradient of {flow.mention_all(leaves)} is too small to learn from: it shrinks by "
             f"{-change.orders:.0f} orders of magnitude on the way, most of all in `{culprit.op}`",
-            (culprit.site, f"{culprit.op} takes {-max(change.culprit_orders, change.orders):.0f} of them{times}"),
-            _fix(culprit.op, in_one_op), culprit, after=[(backward.site, "the backward pass")],
+            (
+                culprit.site,
+                f"{culprit.op} takes {-max(change.culprit_orders, change.orders):.0f} of "
+                f"them{times}",
+            ),
+            _fix(culprit.op, in_one_op),
+            culprit,
+            after=[(backward.site, "the backward pass")],
             evidence=[f"its norm falls from {change.start:.3g} to {change.end:.3g}"],
-            nodes=[value.id for value in change.trail], about=[("leaf", leaf.id) for leaf in leaves],
-        )  # fmt: skip
+            nodes=[value.id for value in change.trail],
+            about=[("leaf", leaf.id) for leaf in leaves],
+        )
 
 
 def _fix(op: str, in_one_op: bool) -> str:
     if in_one_op and op in ("sigmoid", "tanh", "softmax"):
-        return f"`{op}` is saturated: scale its inputs down, or give the logits to a loss that takes them"
+        return (
+            f"`{op}` is saturated: scale its inputs down, or give the logits to a loss that takes "
+            "them"
+        )
     if in_one_op:
         return "check the scale of this op's inputs and factors"
-    return "add residual connections or normalisation, use ReLU-like activations, or initialise for a gain near 1"
+    return (
+        "add residual connections or normalisation, use ReLU-like activations, or initialise for "
+        "a gain near 1"
+    )
 
 
 RULE = Rule(
     "vanishing-grad",
     "The gradient shrinks by many orders of magnitude.",
     """
-    A trainable tensor's gradient has a norm below 1e-6 in every pass, also relative to the loss, and
-    has lost at least six orders of magnitude on its way. The line that loses most of them is shown.
+    A trainable tensor's gradient has a norm below 1e-6 in every pass, also relative to the loss,
+    and has lost at least six orders of magnitude on its way. The line that loses most of them is
+    shown.
 
     Not reported: a loss that has converged, terms that cancel, early time steps of a recurrence
     whose weights still learn, and a small learned factor such as LayerScale's.

@@ -12,17 +12,28 @@ def check(flow: Flow) -> Iterator[Claim]:
         nodes = [v.id for v in flow.values.values() if v.custom and v.site == bad.site][:1]
         if bad.fault == "overwrites":
             yield Claim(
-                "warning", f"{name} overwrites the gradient that it is given, which other ops may share",
-                (bad.site, "applies it"), "compute a new tensor, or `clone()` the incoming gradient first",
-                bad, after=[(bad.backward_site, "the end of its backward")], nodes=nodes,
-            )  # fmt: skip
+                "warning",
+                f"{name} overwrites the gradient that it is given, which other ops may share",
+                (bad.site, "applies it"),
+                "compute a new tensor, or `clone()` the incoming gradient first",
+                bad,
+                after=[(bad.backward_site, "the end of its backward")],
+                nodes=nodes,
+            )
         else:
             yield Claim(
-                "error", f"{name} is not the derivative of its forward", (bad.site, "applies it"),
-                "return the incoming gradient times the derivative, for each input. If the difference is "
-                "meant, as in a straight-through estimator, add `# gradmagic: ignore[wrong-backward]`",
-                bad, after=[(bad.backward_site, "gives another slope")], evidence=[bad.evidence], nodes=nodes,
-            )  # fmt: skip
+                "error",
+                f"{name} is not the derivative of its forward",
+                (bad.site, "applies it"),
+                "return the incoming gradient times the derivative, for each input. If the "
+                "difference is "
+                "meant, as in a straight-through estimator, add `# gradmagic: "
+                "ignore[wrong-backward]`",
+                bad,
+                after=[(bad.backward_site, "gives another slope")],
+                evidence=[bad.evidence],
+                nodes=nodes,
+            )
     for failure in flow.failures(
         "returned an incorrect number of gradients",
         "returned an invalid gradient",
@@ -32,11 +43,17 @@ def check(flow: Flow) -> Iterator[Claim]:
         value = flow.values.get(backward.failed_at) if backward else None
         if value is not None and value.custom:
             yield Claim(
-                "error", f"`{value.op}.backward` returns gradients that do not fit its inputs", (value.site, "applies it"),
-                "return one gradient for each argument of forward, in its shape, and None for those that need none",
-                failure, after=[(failure.site, "raises")], evidence=[failure.message.partition("\n")[0]],
-                nodes=[value.id], failure=failure,
-            )  # fmt: skip
+                "error",
+                f"`{value.op}.backward` returns gradients that do not fit its inputs",
+                (value.site, "applies it"),
+                "return one gradient for each argument of forward, in its shape, and None for "
+                "those that need none",
+                failure,
+                after=[(failure.site, "raises")],
+                evidence=[failure.message.partition("\n")[0]],
+                nodes=[value.id],
+                failure=failure,
+            )
 
 
 RULE = Rule(

@@ -4,19 +4,40 @@ from collections.abc import Iterator
 
 from ..graph import trails, wording
 from ..graph.flow import Flow
-from ..records import Leaf, Pass, Severity, Value
+from ..records import NOWHERE, Leaf, Pass, Severity, Value
 from .base import Claim, Rule, gets, meant_to_learn
 
 _FLAT = ("sign", "sgn", "round", "floor", "ceil", "trunc", "normal", "bernoulli", "poisson")
 _SATURATING = {
-    "relu relu6 threshold": ("all of its inputs are negative", "use `leaky_relu` or `softplus`, or initialise the layer before it so that some inputs are positive"),
-    "clamp clip clamp_min clamp_max hardtanh hardsigmoid": ("all of its inputs are outside its range", "start inside the range, or use a soft bound such as `tanh` or `softplus`"),
-    "sigmoid tanh exp": ("it is saturated", "scale its inputs down; before a cross entropy, give the logits to `binary_cross_entropy_with_logits`"),
-    "softmax log_softmax": ("its output is constant: it is taken over one element, or saturated", "take the softmax over the dimension with the alternatives, before any `topk`"),
-    "cross_entropy": ("it sees one class only, or ignores every target", "give it one logit for each class; for a single logit use `binary_cross_entropy_with_logits`"),
-    "layer_norm normalize group_norm instance_norm": ("it normalises a single element, which gives a constant", "normalise over a dimension with more than one element"),
+    "relu relu6 threshold": (
+        "all of its inputs are negative",
+        "use `leaky_relu` or `softplus`, or initialise the layer before it so that some inputs "
+        "are positive",
+    ),
+    "clamp clip clamp_min clamp_max hardtanh hardsigmoid": (
+        "all of its inputs are outside its range",
+        "start inside the range, or use a soft bound such as `tanh` or `softplus`",
+    ),
+    "sigmoid tanh exp": (
+        "it is saturated",
+        "scale its inputs down; before a cross entropy, give the logits to "
+        "`binary_cross_entropy_with_logits`",
+    ),
+    "softmax log_softmax": (
+        "its output is constant: it is taken over one element, or saturated",
+        "take the softmax over the dimension with the alternatives, before any `topk`",
+    ),
+    "cross_entropy": (
+        "it sees one class only, or ignores every target",
+        "give it one logit for each class; for a single logit use "
+        "`binary_cross_entropy_with_logits`",
+    ),
+    "layer_norm normalize group_norm instance_norm": (
+        "it normalises a single element, which gives a constant",
+        "normalise over a dimension with more than one element",
+    ),
     "dropout": ("it drops everything", "use a probability below 1"),
-}  # fmt: skip
+}
 
 
 def check(flow: Flow) -> Iterator[Claim]:
@@ -34,6 +55,11 @@ def check(flow: Flow) -> Iterator[Claim]:
     for backward, trail, leaves in by_line.values():
         killer = trail[-1]
         verdict = _judge(flow, backward, killer, trail[-2])
+        at = (killer.site, "passes back only zeros")
+        hooked = leaves[0].hooked_at != NOWHERE and len(trail) == 2
+        if hooked and (verdict is None or verdict[0] == "note"):
+            verdict = "warning", "that is what its hook returns", "check the hook's mask or factor"
+            at = (leaves[0].hooked_at, "changes the gradient")
         # If the run died, a zero that is only a note had no time to recover.
         if verdict is None or (verdict[0] == "note" and flow.recording.error):
             continue
@@ -46,7 +72,7 @@ def check(flow: Flow) -> Iterator[Claim]:
         yield Claim(
             severity,
             f"{flow.mention_all(leaves)} {gets(leaves)} a gradient that is all zero: {reason}",
-            (killer.site, "passes back only zeros"),
+            at,
             fix,
             killer,
             after=[(backward.site, "fills .grad with zeros")],
@@ -86,9 +112,10 @@ def _judge(
         if zeroed.leaf and not stuck:
             return "note", f"it is multiplied by zeros in `{op}`", "check what feeds this op"
         return (
-            "warning", f"`{op}` multiplies it by zeros that get no gradient themselves",
+            "warning",
+            f"`{op}` multiplies it by zeros that get no gradient themselves",
             "initialise at least one of the two factors with random values",
-        )  # fmt: skip
+        )
     return "note", f"`{op}` passes back only zeros", "check the weight, mask or selection here"
 
 
