@@ -89,10 +89,12 @@ def compare_findings(
 
 
 def what_was_fixed(earlier: list[Finding], later: list[Finding]) -> str:
-    fixed = [each for each in compare_findings(earlier, later)[0] if each.severity != "note"]
+    groups = compare_findings(earlier, later)[:2]
+    fixed, new = ([each for each in group if each.severity != "note"] for group in groups)
     if not fixed:
         return ""
     more = f", and {count(len(fixed) - 1, 'more finding')}" if fixed[1:] else ""
+    more += f". New: {', '.join(dict.fromkeys(each.rule for each in new))}" if new else ""
     return f"Fixed since the last run: {fixed[0].rule} at `{fixed[0].location.source}`{more}"
 
 

@@ -331,6 +331,7 @@ class Recording(Struct):
     dropped_steps: int = 0
     dropped_cuts: dict[str, int] = {}  # repeats in dropped steps, by row key
     dropped_writes: dict[str, int] = {}
+    dropped_results: dict[str, int] = {}
     opaque: bool = False  # some code ran out of sight, so an absence proves less
     error: str = ""  # the exception that ended the run
 

@@ -16,7 +16,9 @@ INTRODUCTION = """# Rules
 | note | May be deliberate. Folded away by default. |
 
 Rules judge by consequence, not by pattern: a `.detach()` is no fault, but one that leaves a
-trainable tensor without a gradient is. *Trainable* means that the trace shows the intent: an optimizer holds
+trainable tensor without a gradient is.
+
+*Trainable* means that the trace shows the intent: an optimizer holds
 the tensor, its gradient is asked for, or what was cut from it is made to require grad again.
 `requires_grad` alone is not enough, because teachers and target networks have it too.
 

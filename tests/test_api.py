@@ -336,7 +336,7 @@ def test_one_cut_that_starves_many_over_many_steps_is_one_finding():
             optimizer.step()
     (finding,) = trace.findings
     assert finding.rule == "graph-cut"
-    assert "and 198 more" in finding.message
+    assert finding.message.startswith("the 200 parameters of `body` get no gradient")
 
 
 def faulty(w):

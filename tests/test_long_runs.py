@@ -37,6 +37,7 @@ def test_what_is_kept_does_not_grow_with_the_steps():
     assert len(long._recording.series) <= 400
     assert {row.op: row.count for row in long.inplace_ops} == {"SGD.step": 48 * 40}
     assert {row.mechanism: row.count for row in long.detach_points} == {".item()": 48 * 40}
+    assert {row.count for row in long.nonleaves} == {48 * 40}
     assert long.findings == []
     assert "were checked and then dropped" in long.gaps[0]
 

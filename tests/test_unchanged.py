@@ -434,6 +434,16 @@ def test_features_give_the_same_bits_and_no_alarm(work):
     assert [f for f in trace.findings if f.severity != "note"] == [], str(trace)
 
 
+def test_watching_goes_on_after_a_step_that_raises(untouched):
+    table = nn.Embedding(3, 2, sparse=True)
+    with gradmagic.trace() as trace:
+        table(torch.tensor([1])).sum().backward()
+        with pytest.raises(RuntimeError, match="sparse"):
+            torch.optim.Adam(table.parameters()).step()
+        torch.ones(1, requires_grad=True).sign().backward()
+    assert "sign" in {row.op for row in trace.nonleaves}
+
+
 def test_tracing_adds_no_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")

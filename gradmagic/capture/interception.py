@@ -32,10 +32,11 @@ class Interception:
         self._patches = Patches()  # lifted while compiled code runs, which would trace into them
         self._lasting = Patches()
         self._thread = 0
+        self._unwatched_step = 0  # the optimizer for whose step the mode is off
         self._compiled: tuple[int, bool, int, int] | None = None  # frame, mode, first node, site
 
     def install(self) -> None:
-        self._thread, self._compiled = threading.get_ident(), None
+        self._thread, self._compiled, self._unwatched_step = threading.get_ident(), None, 0
         self._lasting.set(torch.utils, "weakref", weakref_without_ours(self._recorder.swapped))
         self._lasting.when_imported(private.DYNAMO_MODULE, self._patch_dynamo)
         self._patch()
@@ -70,6 +71,9 @@ class Interception:
             patches.set(owner, name, self._notify(getattr(owner, name), then))
         if (base := private.function_base()) is not None:
             patches.set(base, "apply", classmethod(self._function_apply(base)))
+        optimizer, profile = torch.optim.Optimizer, torch.autograd.profiler.record_function
+        patches.set(optimizer, "zero_grad", self._zero_grad(optimizer.zero_grad))
+        patches.set(profile, "__exit__", self._profile_exit(profile.__exit__))
         before, after = private.optimizer_hooks()
         patches.add(before, self, self._before_step)
         patches.add(after, self, self._after_step)
@@ -118,16 +122,7 @@ class Interception:
                 )
             if needs_graph:
                 return original(*args, **kwargs)
-
-            def unwatched(*args: Any, **kwargs: Any) -> Any:
-                __tracebackhide__ = True
-                try:
-                    private.remove_mode(self._mode)
-                    return original(*args, **kwargs)
-                finally:
-                    if self._thread:
-                        private.insert_mode(self._mode)
-
+            unwatched = functools.partial(self._unwatched, original)
             return self._recorder.run_as_one_op(module, unwatched, args, kwargs, sys._getframe(1))
 
         return call
@@ -136,13 +131,54 @@ class Interception:
         __tracebackhide__ = True
         if not self._is_ours() or not self._recorder.watching:
             return None
-        self._mode.in_step = True
-        return self._recorder.optimizers.before_step(optimizer, args, kwargs, sys._getframe(1))
+        changed = self._recorder.optimizers.before_step(optimizer, args, kwargs, sys._getframe(1))
+        # Without a closure, torch's optimizers run none of the user's code, and thousands of ops.
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if not has_closure and type(optimizer).__module__.startswith("torch.optim."):
+            self._unwatched_step = id(optimizer)
+            private.remove_mode(self._mode)
+        return changed
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._unwatched_step == id(optimizer):
+            self._end_unwatched_step()
         if self._is_ours():
-            self._mode.in_step = False
             self._recorder.optimizers.after_step(optimizer)
+
+    def _end_unwatched_step(self) -> None:
+        if self._unwatched_step and threading.get_ident() == self._thread:
+            self._unwatched_step = 0
+            private.insert_mode(self._mode)
+
+    def _profile_exit(self, original: Any) -> Any:
+        """A step that raises runs no hook, but it does leave its profiler range."""
+
+        def leave(profile: Any, kind: Any, *error: Any) -> Any:
+            if kind is not None:
+                self._end_unwatched_step()
+            return original(profile, kind, *error)
+
+        return leave
+
+    def _zero_grad(self, original: Any) -> Any:
+        @functools.wraps(original)
+        def zero_grad(optimizer: Any, set_to_none: bool = True) -> Any:
+            __tracebackhide__ = True
+            if not set_to_none or not self._is_ours() or not self._recorder.watching:
+                return original(optimizer, set_to_none)
+            self._recorder.optimizers.before_clearing(optimizer, sys._getframe(1))
+            return self._unwatched(original, optimizer, set_to_none)
+
+        return zero_grad
+
+    def _unwatched(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            private.remove_mode(self._mode)
+            return function(*args, **kwargs)
+        finally:
+            if self._thread:
+                private.insert_mode(self._mode)
 
     def _patch_dynamo(self, module: ModuleType) -> None:
         """Dynamo guards on the mode stack and traces what is on it, so compiled code gets none."""

@@ -16,12 +16,13 @@ from .kept import Kept
 from .ledger import mark
 from .tensors import Tensors
 
-_EAGER_STEPS = 2
+_EAGER_STEPS = 1
 
 
 class LeafCopies:
     def __init__(self, tensors: Tensors, kept: Kept) -> None:
         self._tensors, self._kept, self._recording = tensors, kept, tensors.recording
+        self._opens_iteration: dict[tuple[int, int], bool] = {}  # by clearing and pass site
         self._owed: dict[int, tuple[tuple[int, int], int]] = {}  # the .grad, and its pass's site
 
     def keep(self, leaf: Leaf, grad: Tensor, site: int, forced: bool, may_wait: bool) -> None:
@@ -36,8 +37,12 @@ class LeafCopies:
 
     def before_clearing(self, leaf: int, site: int) -> None:
         if (owed := self._owed.get(leaf)) is not None:
-            sites = self._recording.sites
-            if site != NOWHERE and _comes_first(sites[site], sites[owed[1]]):
+            sites, pair = self._recording.sites, (site, owed[1])
+            if pair not in self._opens_iteration:
+                self._opens_iteration[pair] = site != NOWHERE and _comes_first(
+                    sites[site], sites[owed[1]]
+                )
+            if self._opens_iteration[pair]:
                 del self._owed[leaf]
             else:
                 self.before_change(leaf)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import Any, Protocol
 
-import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
@@ -17,7 +15,6 @@ from .ops import OpInfo, Role, describe
 
 _SET_GRAD_MODE = private.set_grad_mode
 _HANDLE = handle_torch_function.__code__
-_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _IGNORED, _GET_GRAD = Role.IGNORED, Role.GET_GRAD
 
 
@@ -36,7 +33,6 @@ class Mode(TorchFunctionMode):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher: Watcher | None = watcher
-        self.in_step = False  # torch's optimizers make thousands of calls that nobody needs
         self._infos: dict[Any, OpInfo] = {}
         self._relays: dict[tuple[int, int], tuple[Callable[..., Any], object]] = {}
 
@@ -54,12 +50,6 @@ class Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         watcher, frame = self._watcher, sys._getframe(1)
         code = frame.f_code
-        if (
-            self.in_step
-            and code.co_filename.startswith(_OPTIMIZERS)
-            and code.co_name != "zero_grad"
-        ):
-            return func(*args, **kwargs)
         info = self._infos.get(func)
         if info is None:
             info = self._infos[func] = describe(func)

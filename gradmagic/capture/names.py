@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import sys
 import types
 import weakref
@@ -27,6 +28,7 @@ from .tensors import Entry, Tensors
 
 _MAX_NAMES = 8
 _MAX_ITEMS = 64  # of a longer container, half of this from each end
+_MISSES = 2  # look-ups in vain, after which an op inside a nested module is passed over
 _MAX_DEPTH = 3
 _MAX_OBJECTS = 5000
 _NOT_USER_NAMES = frozenset(["In", "Out", "exit", "quit", "get_ipython"])
@@ -118,6 +120,12 @@ class Names:
                 if not variables and not any(found) and result and passed_up:
                     for path in line.direct:
                         self._add(result, Name(".".join(path), line.scope, owner))
+            if result is not None and result.module and where is not None:
+                key = (result.module, result.op)
+                if result.names or len(where.modules) < 2 or where.spot.lines != spot.lines:
+                    spot.misses[key] = -math.inf  # it can be the last op of the statement
+                else:
+                    spot.misses[key] = spot.misses.get(key, 0) + 1
         if where is not None and id(frames[0]) != self._innermost:
             self._innermost = id(frames[0])
             line = where.spot.lines[0]
@@ -141,7 +149,8 @@ class Names:
                     suffix = f"[{index}]" if len(results) > 1 else ""
                     for name in names:
                         self._add(value, Name(name.text + suffix, name.scope, name.module))
-        if spot.assigning:
+        is_inner = len(results) == 1 and spot.misses.get((module, results[0].op), 0) >= _MISSES
+        if spot.assigning and not is_inner:
             marks = [(id(frame), frame.f_lasti) for frame in where.frames]
             owner = self._user_module(where) if spot.via else module
             self._last = spot, marks, owner, results[0] if len(results) == 1 else None
@@ -348,6 +357,7 @@ def _continues(last: Spot, mark: tuple[int, int], where: Where) -> bool:
     before, now = last.lines[0], where.spot.lines[0]
     return (
         before.statement is now.statement
+        and before is not now
         and id(where.frames[0]) == mark[0]
         and any(node is now.node for node in syntax.ancestors(before.node))
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -153,6 +154,7 @@ def may_overflow(name: str) -> bool:
     return name not in _NEVER_OVERFLOW
 
 
+@functools.lru_cache(256)
 def _optional_parameters(func: FunctionType) -> tuple[tuple[int, str], ...]:
     parameters = inspect.signature(func, follow_wrapped=False).parameters.values()
     return tuple(

@@ -101,6 +101,20 @@ class Optimizers:
                 self._recording.writes.append(write)
             self._context.step_is_over = True
 
+    def before_clearing(self, optimizer: Any, frame: FrameType) -> None:
+        """`zero_grad()` is about to set every gradient to None."""
+        context = self._context
+        with context.unseen():
+            if (where := context.sites.locate(frame)) is None:
+                return
+            context.names.before_op(where)
+            record = self.note(optimizer)
+            record.clears += 1
+            for number in record.leaves:
+                if (leaf := self._recording.leaves.get(number)) is not None:
+                    context.leaf_copies.before_clearing(number, where.spot.index)
+                    context.ledger.cleared(leaf, where.spot.index)
+
     def _watch_closure(self, closure: Callable[..., Any], optimizer: Any, site: int) -> Any:
         def watched(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True

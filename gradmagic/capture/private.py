@@ -245,7 +245,9 @@ def _set_stack(modes: list[TorchFunctionMode]) -> None:
 
 def mode_is_active(mode: TorchFunctionMode) -> bool:
     """False while a mode handles a call, and while modes are switched off."""
-    return _C._is_torch_function_mode_enabled() and any(mode is each for each in _mode_stack())
+    if not _C._is_torch_function_mode_enabled():
+        return False
+    return _C._get_function_stack_at(0) is mode or any(mode is each for each in _mode_stack())
 
 
 def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -256,13 +258,19 @@ def optimizer_hooks() -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 def insert_mode(mode: TorchFunctionMode) -> None:
     """Put the mode under the user's, which then see only the user's calls and can exit freely."""
-    modes = _mode_stack()
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return
+    modes = [other for other in _mode_stack() if other is not mode]
     # torch insists that the default device's mode is the lowest.
     lowest = int(bool(modes) and modes[0] is find("_GLOBAL_DEVICE_CONTEXT.device_context"))
     _set_stack([*modes[:lowest], mode, *modes[lowest:]])
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
+    if _C._len_torch_function_stack() == 1 and _C._get_function_stack_at(0) is mode:
+        _C._pop_torch_function_stack()
+        return True
     modes = _mode_stack()
     others = [other for other in modes if other is not mode]
     if len(others) != len(modes):

@@ -71,6 +71,7 @@ class Spot:
     via: str
     exact: bool  # the source alone tells that the op's result is what the statement binds
     assigning: tuple[int, ...]  # frames whose statement binds a name that has to be looked up
+    misses: dict[tuple[str, str], float] = field(default_factory=dict)  # by module path and op
     names: dict[str, tuple[Name, ...]] = field(default_factory=dict)  # by module path
 
 
@@ -212,17 +213,36 @@ class Sites:
         return Spot(index, lines, name, exact, tuple(n for n in levels if lines[n].targets))
 
     def _line(self, frame: FrameType) -> syntax.Line:
-        key = (id(frame.f_code), frame.f_lasti)
+        code = frame.f_code
+        key = (id(code), frame.f_lasti)
         if key not in self._lines:
-            running = self._source.executing(frame)
-            statements = sorted(running.statements or (), key=lambda s: s.col_offset)
-            node: Any = running.node
-            enclosing = (n for n in [node, *syntax.ancestors(node)] if isinstance(n, ast.stmt))
-            statement = next(enclosing, statements[0] if statements else None)
-            location = self._location(frame.f_code.co_filename, frame.f_lineno)
-            self._lines[key] = syntax.read_line(location, self.scope_of(frame), node, statement)
-            self._lines[key].compiled_line = frame.f_lineno
+            location, scope = self._location(code.co_filename, frame.f_lineno), self.scope_of(frame)
+            known = _recent_lines.get(key)
+            if (
+                known is None
+                or known[0] is not code
+                or (known[1].location, known[1].scope) != (location, scope)
+            ):
+                known = _recent_lines[key] = code, self._read_line(frame, location, scope)
+                if len(_recent_lines) > _MAX_RECENT_LINES:
+                    del _recent_lines[next(iter(_recent_lines))]
+            self._lines[key] = known[1]
         return self._lines[key]
+
+    def _read_line(self, frame: FrameType, location: Location, scope: str) -> syntax.Line:
+        running = self._source.executing(frame)
+        statements = sorted(running.statements or (), key=lambda s: s.col_offset)
+        node: Any = running.node
+        enclosing = (n for n in [node, *syntax.ancestors(node)] if isinstance(n, ast.stmt))
+        statement = next(enclosing, statements[0] if statements else None)
+        line = syntax.read_line(location, scope, node, statement)
+        line.compiled_line = frame.f_lineno
+        return line
+
+
+# A model's lines are the same in the next trace. Cells get new code objects, and age out.
+_recent_lines: dict[tuple[int, int], tuple[CodeType, syntax.Line]] = {}
+_MAX_RECENT_LINES = 128
 
 
 def _is_module(code: CodeType) -> bool:

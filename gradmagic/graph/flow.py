@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -242,11 +243,24 @@ class Flow:
         return f"the result of {value.op}"
 
     def mention_all(self, leaves: list[Leaf]) -> str:
+        if module := self._whole_module(leaves):
+            return f"the {len(leaves):,} parameters of `{module}`"
         return self._mention_some(leaves, 3, 2)
 
     def list_all(self, leaves: list[Leaf]) -> str:
         """A longer list, for under a message that had to cut it short."""
-        return f"affected: {self._mention_some(leaves, 8, 8)}" if len(leaves) > 3 else ""
+        is_cut_short = len(leaves) > 3 and not self._whole_module(leaves)
+        return f"affected: {self._mention_some(leaves, 6, 6)}" if is_cut_short else ""
+
+    def _whole_module(self, leaves: list[Leaf]) -> str:
+        """The module that has these leaves and no others, if they are many."""
+        if len(leaves) <= 3:
+            return ""
+        shared = os.path.commonprefix([self.name(leaf) for leaf in leaves])  # noqa: RUF071
+        module = shared[: max(shared.rfind("."), shared.rfind("["), 0)]
+        names = (self.name(leaf) for leaf in self.leaves.values())
+        inside = sum(name.startswith((f"{module}.", f"{module}[")) for name in names)
+        return module if inside == len(leaves) else ""
 
     def _mention_some(self, leaves: list[Leaf], most: int, shown: int) -> str:
         ordered = sorted(leaves, key=lambda leaf: leaf.id)

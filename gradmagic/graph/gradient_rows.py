@@ -65,6 +65,10 @@ def leaf_rows(flow: Flow) -> list[GradRow]:
     return rows
 
 
+def row_key(site: int, op: str, module: str) -> str:
+    return f"{site} {op} {module}"
+
+
 def nonleaf_rows(flow: Flow) -> list[GradRow]:
     """One row for each value of an iteration. Later iterations replace earlier ones."""
     places: Counter[tuple[int, int, str, str]] = Counter()
@@ -81,9 +85,9 @@ def nonleaf_rows(flow: Flow) -> list[GradRow]:
         norm = reached[value.id].grads[value.id] if value.id in reached else None
         status = _status(norm, value)
         reason = "" if status == "fine" else reasons.of(value)
-        rows.append(
-            _row(flow, flow.title(value), value.site, value, norm, status, reason, len(group))
-        )
+        dropped = flow.recording.dropped_results.get(row_key(value.site, value.op, value.module), 0)
+        repeats = len(group) + dropped
+        rows.append(_row(flow, flow.title(value), value.site, value, norm, status, reason, repeats))
     return rows
 
 

@@ -231,7 +231,7 @@ class _Why:
         for value in reversed(trail):
             if value is decisive and key is not None:
                 rows[key] = label
-            elif value.site != NOWHERE and value.op not in (EXISTING, EARLIER_GRAPH):
+            elif value.site != NOWHERE and value.op not in (EXISTING, EARLIER_GRAPH, "Parameter"):
                 place = flow.location(value.site)
                 norm = flow.norm(backward, value) if backward else None
                 name = flow.name(value)

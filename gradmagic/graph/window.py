@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..records import Recording
-from . import detach_rows, write_rows
+from . import detach_rows, gradient_rows, write_rows
 from .flow import Flow
 
 FIRST_STEPS = 3
@@ -28,6 +28,8 @@ def compact(
     for each in sorted(set(pinned))[:_MAX_PINNED]:
         steps.update((each - 1, each, each + 1))
 
+    results = _results_by_step(flow)
+
     recording.dropped_steps += len({each.step for each in recording.passes} - steps)
     logs: tuple[list[Any], ...] = (
         recording.passes,
@@ -43,7 +45,14 @@ def compact(
 
     left = Counter(key for v in flow.values.values() if (key := detach_rows.row_key(flow, v)))
     _tally(recording.dropped_cuts, Counter(key for key, _ in cuts) - left)
+    gone = results - _results_by_step(flow)
+    _tally(recording.dropped_results, Counter(gradient_rows.row_key(*each[1:]) for each in gone))
     _tally(recording.dropped_writes, Counter(key for key, each in writes if each not in steps))
+
+
+def _results_by_step(flow: Flow) -> set[tuple[int, int, str, str]]:
+    nonleaves = (v for v in flow.values.values() if v.requires_grad and not v.leaf)
+    return {(value.step, value.site, value.op, value.module) for value in nonleaves}
 
 
 def drop_unused(flow: Flow, live: Iterable[int]) -> None:

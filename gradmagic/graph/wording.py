@@ -184,6 +184,8 @@ def out_of_place(flow: Flow, write: Write, saver: Value | None, target: Value) -
         )
     if write.op in _OPERATORS and f"{_OPERATORS[write.op]}=" in site.location.source:
         return f"make a new tensor: `{name} = {name} {_OPERATORS[write.op]} …`"
+    if write.op.endswith("_") and write.op not in _ONLY_IN_PLACE and not flow.name(target):
+        return f"use `.{write.op.rstrip('_')}(…)`, without the underscore, which makes a new tensor"
     if write.op.endswith("_"):
         return (
             f"make a new tensor: `{name} = {name}.{write.op.rstrip('_')}(…)`"

@@ -34,6 +34,7 @@ class Claim:
     after: Sequence[Line] = ()
     evidence: Sequence[str] = ()
     nodes: Sequence[int] = ()
+    caller: Location | None = None  # the line to change, if it is one of the calls that led to `at`
     failure: Failure | None = None  # the exception that it explains
     # A claim is dropped if more specific ones already explain all that it is about.
     about: Iterable[Hashable] = ()
@@ -87,7 +88,7 @@ def to_finding(flow: Flow, rule: Rule, claim: Claim) -> Finding:
     site, label = claim.at
     if site == NOWHERE:
         site = next((s for s, _ in (*claim.after, *claim.before) if s != NOWHERE), NOWHERE)
-    location = flow.location(site)
+    location = claim.caller or flow.location(site)
     seen = {location}
 
     def related(lines: Iterable[tuple[Location, str]]) -> list[Related]:
@@ -102,7 +103,7 @@ def to_finding(flow: Flow, rule: Rule, claim: Claim) -> Finding:
     after = related((flow.location(each), text) for each, text in claim.after)
     # Of the calls that led here, the one in the function where the story ends joins the two.
     end = next((flow.site(each) for each, _ in reversed(claim.after) if each != NOWHERE), None)
-    calls = flow.site(site).callers
+    calls = () if claim.caller else flow.site(site).callers
     joining = calls[: max(0, len(calls) - len(end.callers))] if end else calls
     callers = related((place, "called from here") for place in joining[-1:])
     nodes = [node for node in dict.fromkeys(claim.nodes) if node in flow.values]

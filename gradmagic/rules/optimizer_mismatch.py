@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..graph import cuts
 from ..graph.flow import Flow
-from ..records import NOWHERE, Leaf, Optimizer, Severity, Step, Value
+from ..records import NOWHERE, Leaf, Location, Optimizer, Severity, Step, Value
 from .base import Claim, Line, Rule, gets, verb
 
 
@@ -107,6 +107,15 @@ def _judge(flow: Flow, leaf: Leaf, optimizer: Optimizer, orphans: list[Leaf]) ->
     return _LOOSE if leaf.names and not leaf.owned else _SUBSET
 
 
+def _container_line(flow: Flow, leaf: Leaf) -> Location | None:
+    """If a helper made the layer, the call of it that fills the list."""
+    attribute = flow.name(leaf).partition("[")[0].rpartition(".")[2]
+    site = flow.site(leaf.site)
+    if f".{attribute}" in site.location.source:
+        return None
+    return next((each for each in site.callers if f".{attribute}" in each.source), None)
+
+
 def _kept_result(flow: Flow, leaf: Leaf) -> Value | None:
     """The one tensor that the user has of a parameter which has no name or module itself."""
     if leaf.names or leaf.owned:
@@ -150,6 +159,7 @@ def _claim(
         step,
         before=[(leaf.first_use, f"uses {them}")] * (not after),
         after=after,
+        caller=_container_line(flow, leaf) if verdict is _HIDDEN else None,
         evidence=[flow.list_all(leaves)],
         nodes=[each.value for each in leaves],
         about=[
