@@ -228,7 +228,7 @@ class Step(Struct, gc=False):
 
 
 class Read(Struct, gc=False):
-    """A read of `.grad` on a tensor that autograd never fills."""
+    """A read of `.grad` that gave None, in code that does not test for it."""
 
     id: int
     site: int
@@ -328,6 +328,7 @@ class Recording(Struct):
     gaps: list[str] = []
     op_count: int = 0
     pass_count: int = 0
+    step_count: int = 0
     dropped_steps: int = 0
     dropped_cuts: dict[str, int] = {}  # repeats in dropped steps, by row key
     dropped_writes: dict[str, int] = {}

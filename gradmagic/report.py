@@ -74,7 +74,7 @@ class Report:
             count(recording.op_count, "op"),
             passes if recording.pass_count else "no backward pass",
         ]
-        if steps := sum(optimizer.steps for optimizer in recording.optimizers.values()):
+        if steps := recording.step_count:
             parts.append(count(steps, "optimizer step"))
         if recording.error:
             parts.append(f"ended by {recording.error.partition(':')[0]}")

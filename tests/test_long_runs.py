@@ -42,6 +42,17 @@ def test_what_is_kept_does_not_grow_with_the_steps():
     assert "were checked and then dropped" in long.gaps[0]
 
 
+def test_steps_are_counted_when_each_has_a_new_optimizer():
+    w = torch.ones(1, requires_grad=True)
+    with gradmagic.trace() as trace:
+        for _ in range(200):
+            w.grad = None
+            w.square().backward()
+            torch.optim.SGD([w], lr=0.01).step()
+    assert "no problems found · 200 ops · 200 backward passes · 200 optimizer steps" in str(trace)
+    assert len(trace._recording.optimizers) < 80
+
+
 def test_a_late_fault_is_located_with_its_step():
     trace, _ = loop(2000, poison_at=1700)
     (finding,) = trace.findings

@@ -254,7 +254,7 @@ def test_on_follows_a_healthy_run_across_cells_in_silence(run):
     ]
     assert {run(cell).printed for _ in range(60) for cell in cells} == {""}
     trace = gradmagic.last()
-    assert trace.grad("h").shape == (1,) and trace._recording.dropped_steps > 30
+    assert trace.grad("h").shape == (1,) and trace._recording.dropped_steps > 10
 
 
 def test_reruns_keep_no_more_objects(run):

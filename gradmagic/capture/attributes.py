@@ -42,22 +42,22 @@ class Attributes:
         line = spot.lines[0]
         entry = self._tensors.entry(tensor, spot.index, look_at_graph=False)
         value = entry.value
-        asks = not spot.via and line.looks_at_values and not line.expects_none
-        if value.requires_grad and not value.leaf:
-            if grad is None and asks and not tensor.retains_grad:
+        asks = not spot.via and not line.expects_none
+        is_nonleaf = value.requires_grad and not value.leaf
+        if grad is None and asks and not tensor.retains_grad:
+            if is_nonleaf or not value.names:
                 self._context.names.scan(call.where.frames)
-                read = Read(self._tensors.next_id(), spot.index, self._tensors.step, value.id)
-                self._recording.reads.append(read)
+            read = Read(self._tensors.next_id(), spot.index, self._tensors.step, value.id)
+            self._recording.reads.append(read)
+        if is_nonleaf or (grad is None and not (asks and self._recording.pass_count)):
             return
-        if grad is None and not (asks and self._recording.pass_count):
-            return
+        if grad is None and value.ancestry and not value.requires_grad and not value.leaf:
+            return  # a result that has lost its graph
         leaf = self._tensors.leaf_of(tensor, spot.index)
         if grad is None:
             account = self._context.ledger.accounts.get(leaf.id)
             if account is None or not leaf.passes:
                 leaf.read_none_at, leaf.wanted = spot.index, True
-                if not leaf.names:
-                    self._context.names.scan(call.where.frames)
             return
         leaf.wanted |= line.looks_at_values and not spot.via.startswith(_NOT_ASKING)
         known = self._tensors.entries.get(id(grad))
@@ -191,6 +191,8 @@ class Attributes:
         leaf = self._tensors.make_leaf(tensor, self._tensors.bind(tensor, value), site, old.leaf)
         if not tensor.requires_grad:
             leaf.frozen_at = site
+        elif not old.ancestry and not value.inferred:
+            old.leaf = leaf.id  # so that a use before this line counts as a use while frozen
         self._context.names.after_op(call.where, "", [value])
 
     def rewrapped(self, call: Call, tensor: Tensor) -> Leaf | None:

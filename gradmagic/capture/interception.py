@@ -80,7 +80,7 @@ class Interception:
 
     def _notify(self, original: Any, then: Any) -> Any:
         @functools.wraps(original)
-        def method(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             result = original(instance, *args, **kwargs)
             if self._is_ours():
@@ -91,7 +91,7 @@ class Interception:
 
     def _rewrap(self, info: OpInfo, original: Any) -> Any:
         @functools.wraps(original)
-        def construct(kind: type, *args: Any, **kwargs: Any) -> Any:
+        def construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             result = original(kind, *args, **kwargs)
             if self._is_ours():
@@ -101,7 +101,7 @@ class Interception:
         return construct
 
     def _function_apply(self, base: type) -> Any:
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             original = super(base, function).apply  # type: ignore[arg-type]
             if not self._is_ours():
@@ -111,7 +111,7 @@ class Interception:
         return apply
 
     def _fast_path_call(self, kind: type) -> Any:
-        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             original = super(kind, module).__call__  # type: ignore[arg-type]
             if module.training or not self._is_ours():

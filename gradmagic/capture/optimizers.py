@@ -85,6 +85,7 @@ class Optimizers:
         with self._context.unseen():
             record = self._recording.optimizers[step.optimizer]
             record.steps += 1
+            self._recording.step_count += 1
             record.useful_steps += bool(step.fresh)
             self._recording.steps.append(step)
             write = Write(

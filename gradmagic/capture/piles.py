@@ -29,10 +29,18 @@ def record_piles(context: Context) -> None:
         piles[:] = [pile for pile in piles if pile.site != site or pile.consumed]
         latest = lives[-1].value
         context.recording.values.setdefault(latest.id, latest)
-        piles.append(
-            Pile(tensors.next_id(), site, tensors.step, first.id, len(lives), size, holder, trained)
+        pile = Pile(
+            tensors.next_id(),
+            site,
+            tensors.step,
+            first.id,
+            len(lives),
+            size,
+            holder,
+            trained,
+            latest.id,
         )
-        piles[-1].latest = latest.id
+        piles.append(pile)
 
 
 def _collections(held: list[Life]) -> Iterator[tuple[list[Life], bool]]:

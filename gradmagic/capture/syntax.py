@@ -119,10 +119,6 @@ def ancestors(node: ast.AST | None) -> Iterator[ast.AST]:
         yield node
 
 
-def in_loop(statement: ast.stmt) -> bool:
-    return next(_loops(statement), None) is not None
-
-
 def names_read(node: ast.AST) -> frozenset[str]:
     """Variables and attribute chains that an expression or the head of a statement reads."""
     if isinstance(node, ast.For):

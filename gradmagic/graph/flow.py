@@ -25,6 +25,7 @@ from ..records import (
     Name,
     Optimizer,
     Pass,
+    Read,
     Recording,
     Site,
     Value,
@@ -181,6 +182,15 @@ class Flow:
             if any(phrase in each.message for phrase in phrases)
             and (each.fatal or not self.site(each.site).via)
         ]
+
+    def fatal_read(self) -> tuple[Read, Value] | None:
+        """The read of `.grad` whose None ended the run, and its tensor."""
+        fatal = (f for f in self.recording.failures if f.fatal and "NoneType" in f.message)
+        failure, reads = next(fatal, None), self.recording.reads
+        if failure is None or not reads or reads[-1].value not in self.values:
+            return None
+        same_line = self.location(reads[-1].site) == self.location(failure.site)
+        return (reads[-1], self.values[reads[-1].value]) if same_line else None
 
     def site(self, index: int) -> Site:
         return UNKNOWN if index == NOWHERE else self.recording.sites[index]

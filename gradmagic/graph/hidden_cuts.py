@@ -25,7 +25,8 @@ def rewrapped(flow: Flow, backward: Pass) -> Iterator[tuple[Cut, list[Leaf]]]:
         latest = flow.values.get(leaf.value)
         if latest is None or not latest.inputs or not latest.ancestry:
             continue
-        state = next(each for each in flow.known(flow.states([leaf])) if each.inputs)
+        states = flow.known(flow.states([leaf]))
+        state = next((each for each in states if each.inputs and each.requires_grad), latest)
         is_loss = state.id in backward.roots
         # A tensor that is optimized, or whose gradient is read, was only initialised this way.
         if not is_loss and (leaf.optimizers or leaf.wanted):

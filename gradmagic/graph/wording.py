@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..records import (
+    FROM_GRADIENT,
     INFERENCE_MODE,
     NO_CREATE_GRAPH,
     NO_GRAD,
@@ -97,6 +98,16 @@ def repair(flow: Flow, cut: Cut) -> str:
             "run this outside `inference_mode`, which `enable_grad` cannot undo; use `no_grad` "
             "where part of the code needs a graph"
         )
+    if (
+        cut.source.leaf
+        and any(each.ancestry & FROM_GRADIENT for each in path[1:3])
+        and not becomes_weight
+    ):
+        name = flow.name(cut.source, value.site) or "w"
+        return (
+            f"update in place, so that it stays the same leaf: `{name} -= …` under "
+            "`torch.no_grad()`"
+        )
     if becomes_weight:
         return computed_weight(flow, path)
     if value.cut == NO_GRAD:
@@ -124,7 +135,8 @@ def repair(flow: Flow, cut: Cut) -> str:
         return "do this step with torch ops in place of numpy, or wrap it in an `autograd.Function`"
     if value.cut.endswith("tensor()") and len(value.inputs) == 1 and "[" not in site.expression:
         return "use the tensor as it is, or `.clone()` and `.to()`, which keep the graph"
-    if value.cut.endswith("tensor()") or (value.dtype == "python" and "tensor" in ops):
+    rebuilt = "tensor" in ops or "Tensor(" in site.expression
+    if value.cut.endswith("tensor()") or (value.dtype == "python" and rebuilt):
         return "keep the tensors, and join them with `torch.stack` or `torch.cat`"
     if value.dtype == "python":
         if site.expression.startswith("math."):

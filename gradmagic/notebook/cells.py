@@ -78,12 +78,9 @@ class Documents:
         history = self._shell.history_manager.input_hist_raw
         if number is None:
             return Document(f"cell {re.sub(r'.*[-/]', '', filename)[:6]}")
-        if 0 < number < len(history):
-            lines = history[number].splitlines()
-            shift = _length(lines) - _length(compiled)
-            same = bool(compiled) and lines[-1:] != [] and shift >= 0
-            if same and (MAGIC.match(lines[min(_first_code(lines), len(lines) - 1)]) or shift):
-                return Document(f"In[{number}]", lines, shift)
+        lines = history[number].splitlines() if 0 < number < len(history) else []
+        if compiled and (shift := _length(lines) - _length(compiled)) >= 0:
+            return Document(f"In[{number}]", lines, shift)
         return Document(f"In[{number}]")
 
     def _timed(self) -> Document | None:

@@ -84,7 +84,7 @@ class LiveLine:
         self._due = time.monotonic() + _UPDATE_SECONDS
         recording = self._session.recording
         alarms = [each for each in self._session.findings_so_far() if each.severity != "note"]
-        steps = sum(optimizer.steps for optimizer in recording.optimizers.values())
+        steps = recording.step_count
         parts = [count(steps, "step") if steps else count(recording.pass_count, "pass", "passes")]
         if recording.series:
             parts.append(f"gradient norm {number(recording.series[-1].norm)}")

@@ -7,6 +7,7 @@ from .base import Claim, Rule
 
 
 def check(flow: Flow) -> Iterator[Claim]:
+    yield from _read_too_early(flow)
     for failure in flow.recording.failures:
         backward = flow.pass_by_id.get(failure.backward)
         subjects, text = flow.known(failure.subjects), failure.message
@@ -51,13 +52,32 @@ def check(flow: Flow) -> Iterator[Claim]:
             )
 
 
+def _read_too_early(flow: Flow) -> Iterator[Claim]:
+    found = flow.fatal_read()
+    leaf = flow.leaves.get(found[1].leaf) if found else None
+    if found is None or leaf is None or not leaf.requires_grad:
+        return
+    reason = "it has been cleared" if leaf.passes else "no backward pass has reached it yet"
+    yield Claim(
+        "error",
+        f"the .grad of {flow.mention(leaf)} is None: {reason}",
+        (found[0].site, "reads None"),
+        "use it between `backward()` and `zero_grad()`; to clear it, assign `.grad = None`",
+        found[0],
+        before=[(leaf.cleared_at, "clears it")],
+        nodes=[leaf.value],
+        unless_explained=[("leaf", leaf.id)],
+    )
+
+
 RULE = Rule(
     "autograd-error",
     "Autograd raised an error that no other rule explains.",
     """
     The cell ended in an error from autograd: a loss with more than one element, an inference tensor
-    in a graph, or an exception inside a backward step. For the last, the forward line of that step
-    is shown, which the traceback does not have.
+    in a graph, a `.grad` that is used before backward has filled it, or an exception inside a
+    backward step. For the last, the forward line of that step is shown, which the traceback does
+    not have.
     """,
     bad="""
     x = torch.randn(3, requires_grad=True)

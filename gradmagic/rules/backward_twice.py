@@ -125,6 +125,8 @@ def _claim(
             "add the losses and call `backward()` once, or detach it for the loss that should "
             "not train it"
         )
+        if earlier.roots == backward.roots:
+            fix = "call `backward()` once for each forward pass; its gradients stay in `.grad`"
         if earlier.kind == "grad":
             fix = (
                 "give the earlier `autograd.grad` `create_graph=True` if its result goes into "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..graph import cuts
 from ..graph.flow import Flow
 from ..records import EXISTING, NOWHERE, Leaf, Optimizer, Pass, Severity
-from .base import Claim, Rule, gets, verb
+from .base import Claim, Line, Rule, gets, verb
 
 
 def check(flow: Flow) -> Iterator[Claim]:
@@ -96,7 +96,11 @@ def _claim(
             "module does not reach its parameters"
         )
     site, label = leaf.frozen_at, "sets requires_grad to False"
-    if site == NOWHERE and path[0].op != EXISTING:
+    late: list[Line] = []
+    if site == NOWHERE and leaf.requires_grad:
+        site, label = use, "uses it as a constant"
+        late = [(flow.values[leaf.value].site, "makes it require grad, too late")]
+    elif site == NOWHERE and path[0].op != EXISTING:
         site, label = path[0].site, "made without requires_grad=True"
     elif site == NOWHERE:
         site, label = use, "uses it frozen; the freeze itself came before this trace"
@@ -106,7 +110,7 @@ def _claim(
         (site, label),
         fix,
         backward,
-        after=[(use, "uses it as a constant"), (backward.site, "does not reach it")],
+        after=[(use, "uses it as a constant"), *late, (backward.site, "does not reach it")],
         nodes=[each.id for each in path],
         about=[("leaf", each.id) for each in leaves],
     )

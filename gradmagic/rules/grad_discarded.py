@@ -22,7 +22,8 @@ def check(flow: Flow) -> Iterator[Claim]:
         optimizer = holders[-1]
         steps = [step for step in recording.steps if step.optimizer == optimizer.id]
         empty = next((s for s in steps if s.last_pass == backward.id and not s.fresh), None)
-        if backward.used and empty is None:
+        steps_first = bool(steps) and steps[0].id < backward.id and not optimizer.useful_steps
+        if (backward.used and empty is None) or steps_first:  # that is the step's fault
             continue
         name = flow.mention_optimizer(optimizer)
         later = next((step for step in steps if step.id > backward.id), None)

@@ -8,6 +8,7 @@ from ..graph.cuts import Cut
 from ..graph.flow import Flow, count
 from ..records import (
     EXISTING,
+    GRADIENT,
     NO_CREATE_GRAPH,
     NO_GRAD,
     Failure,
@@ -22,6 +23,7 @@ def check(flow: Flow) -> Iterator[Claim]:
     yield from _losses_without_a_graph(flow)
     yield from _starved_leaves(flow)
     yield from _cut_later(flow)
+    yield from _read_after_a_cut(flow)
     for backward in first_passes(flow):
         if not backward.failed:
             yield from _hidden(flow, backward)
@@ -89,6 +91,7 @@ def _best_cut(flow: Flow, roots: list[int], backward: Pass) -> Cut | None:
 
     def strength(cut: Cut) -> tuple[bool, ...]:
         return (
+            cut.value.op != GRADIENT,  # an update always reads .grad, which is not its fault
             any(leaf.id in asked for leaf in cut.leaves),
             any(leaf.optimizers for leaf in cut.leaves),
             # A target made under no_grad or detached is the usual, deliberate, other input.
@@ -100,7 +103,7 @@ def _best_cut(flow: Flow, roots: list[int], backward: Pass) -> Cut | None:
     everything = [leaf for leaf in flow.leaves.values() if leaf.requires_grad]
     frozen = flow.known_leaves(cuts.frozen_uses(flow, roots))
     best = max(found, key=strength, default=None)
-    if any(leaf.optimizers for leaf in frozen) and not (best and any(strength(best)[:2])):
+    if any(leaf.optimizers for leaf in frozen) and not (best and any(strength(best)[1:3])):
         return None
     return best or (None if frozen else cuts.only_way_out(flow, everything, backward, certain=True))
 
@@ -180,6 +183,17 @@ def _cut_later(flow: Flow) -> Iterator[Claim]:
                 severity: Severity = "warning" if is_new and not cut.is_explicit else "note"
                 yield _claim(flow, cut, group.backward, severity, consequence, behind)
                 break
+
+
+def _read_after_a_cut(flow: Flow) -> Iterator[Claim]:
+    if not flow.passes or (found := flow.fatal_read()) is None or found[1].requires_grad:
+        return
+    read, value = found
+    if cut := _best_cut(flow, [value.id], flow.passes[-1]):
+        consequence = f"{flow.mention(value, read.site)} has no .grad"
+        claim = _claim(flow, cut, flow.passes[-1], "error", consequence, [])
+        claim.after = [*claim.after[:-1], (read.site, "reads None")]
+        yield claim
 
 
 def _hidden(flow: Flow, backward: Pass) -> Iterator[Claim]:

@@ -45,7 +45,8 @@ def check(flow: Flow) -> Iterator[Claim]:
                     failure=failure,
                 )
     for read in flow.recording.reads:
-        if (subject := flow.values.get(read.value)) is None:
+        subject = flow.values.get(read.value)
+        if subject is None or subject.leaf or not subject.requires_grad:
             continue
         name = flow.name(subject, read.site)
         grad = f"`{name}.grad`" if name else f"the .grad of {flow.mention(subject)}"

@@ -43,6 +43,11 @@ _LATE = Verdict(
     "{they} came into the model after {optimizer} was built",
     "build the optimizer again once the model is complete, or call `add_param_group`",
 )
+_REBOUND = Verdict(
+    "error",
+    "{optimizer} still holds the old tensor that this one was made from",
+    "change the tensor in place under `torch.no_grad()`, as with `clamp_` or `copy_`",
+)
 _LOOSE = Verdict("warning", "no optimizer holds {them}", "give {them} to the optimizer too", True)
 _SUBSET = Verdict(
     "note",
@@ -73,7 +78,8 @@ def check(flow: Flow) -> Iterator[Claim]:
         ]
         groups: dict[Verdict, list[Leaf]] = {}
         for leaf in missed:
-            if verdict := _judge(flow, leaf, optimizer, orphans):
+            rebound = not step.fresh and _replaces_a_held_leaf(flow, leaf, optimizer)
+            if verdict := _REBOUND if rebound else _judge(flow, leaf, optimizer, orphans):
                 groups.setdefault(verdict, []).append(leaf)
         for verdict, leaves in groups.items():
             yield _claim(flow, leaves, optimizer, step, verdict, orphans)
@@ -105,6 +111,13 @@ def _judge(flow: Flow, leaf: Leaf, optimizer: Optimizer, orphans: list[Leaf]) ->
     if leaf.wanted:
         return None
     return _LOOSE if leaf.names and not leaf.owned else _SUBSET
+
+
+def _replaces_a_held_leaf(flow: Flow, leaf: Leaf, optimizer: Optimizer) -> bool:
+    if leaf.optimizers or leaf.owned or leaf.wanted or leaf.site == NOWHERE:
+        return False
+    sources = {value.leaf for value in flow.known(flow.upstream([leaf.value]))}
+    return not sources.isdisjoint(optimizer.leaves) and bool(optimizer.useful_steps)
 
 
 def _container_line(flow: Flow, leaf: Leaf) -> Location | None:
@@ -147,6 +160,8 @@ def _claim(
         (step.site, f"does not update {them}"),
     ]
     at, *after = (line for line in lines if line[0] != NOWHERE)
+    if verdict is _REBOUND:
+        orphans = flow.known_leaves(optimizer.leaves)
     is_error = verdict.severity == "error"
     reason, fix = (
         re.sub(r"\{(them|they|optimizer)\}", lambda m: words[m[1]], text) for text in verdict[1:3]
