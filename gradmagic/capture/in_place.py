@@ -24,6 +24,8 @@ def record_write(
     context.writes.after(write, target, memory)
     if write.hazards:
         write.made_at = context.names.module_site(call.where)
+        if not old.names:  # the last moment at which a variable leads to the old value
+            context.names.scan(call.where.frames)
     recording.writes.append(write)
     if life is not None or not target.requires_grad:
         tensors.bind(target, value, life)

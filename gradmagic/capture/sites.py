@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import executing
@@ -230,7 +230,11 @@ class Sites:
         return self._lines[key]
 
     def _read_line(self, frame: FrameType, location: Location, scope: str) -> syntax.Line:
-        running = self._source.executing(frame)
+        # On Python 3.10 `executing` leaves reference cycles, which must not hold the real frame.
+        stand_in: Any = SimpleNamespace(
+            f_code=frame.f_code, f_lasti=frame.f_lasti, f_lineno=frame.f_lineno, f_globals={}
+        )
+        running = self._source.executing(stand_in)
         statements = sorted(running.statements or (), key=lambda s: s.col_offset)
         node: Any = running.node
         enclosing = (n for n in [node, *syntax.ancestors(node)] if isinstance(n, ast.stmt))

@@ -195,6 +195,10 @@ def out_of_place(flow: Flow, write: Write, saver: Value | None, target: Value) -
             f"or write to `{name}.clone()`"
         )
     if write.op in _OPERATORS and f"{_OPERATORS[write.op]}=" in site.location.source:
+        if not flow.name(target):
+            return (
+                f"make a new tensor in place of `{_OPERATORS[write.op]}=`, or write to a `.clone()`"
+            )
         return f"make a new tensor: `{name} = {name} {_OPERATORS[write.op]} …`"
     if write.op.endswith("_") and write.op not in _ONLY_IN_PLACE and not flow.name(target):
         return f"use `.{write.op.rstrip('_')}(…)`, without the underscore, which makes a new tensor"
