@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
 from types import ModuleType
@@ -101,9 +102,11 @@ class Interception:
         return construct
 
     def _function_apply(self, base: type) -> Any:
+        built_in = inspect.getattr_static(base, "apply")
+
         def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            original = super(base, function).apply  # type: ignore[arg-type]
+            original = built_in.__get__(None, function)
             if not self._is_ours():
                 return original(*args, **kwargs)
             return self._recorder.apply(function, original, args, kwargs, sys._getframe(1))

@@ -93,6 +93,9 @@ def module_call_code() -> object:
 
 def function_base() -> Any:
     """The class whose `apply` every custom Function ends up calling."""
+    function = torch.autograd.Function
+    if not isinstance(vars(function).get("apply"), classmethod):
+        return function  # from torch 2.14 its `apply` is the built-in one, and calls no other
     return find("autograd.function._SingleLevelFunction")
 
 
