@@ -1,5 +1,7 @@
 """Loops: what is kept stays bounded, and a late fault is still found."""
 
+import weakref
+
 import msgspec
 import pytest
 import torch
@@ -136,6 +138,19 @@ def test_a_deep_graph_hits_no_recursion_limit():
         del h
     assert trace.findings[0].rule == "zero-gradient"
     assert trace.why("w").location.source == "h = w.round()"
+
+
+def test_a_very_deep_graph_is_freed_without_a_crash():
+    w = torch.ones(2, requires_grad=True)
+    with gradmagic.trace():
+        h = w
+        for _ in range(70_000):
+            h = h + 1
+    gone = weakref.ref(w)
+    del h, w
+    with gradmagic.trace():
+        pass
+    assert gone() is None
 
 
 def test_a_long_evaluation_keeps_little():

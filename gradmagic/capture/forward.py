@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ..records import EXISTING, INFERENCE_MODE, NO_GRAD, NOT_DIFFERENTIABLE, NOWHERE, Value
-from . import in_place, nonfinite, private, view_saves
+from . import anchors, in_place, nonfinite, private, view_saves
 from .call import Call
 from .context import Context
 from .ops import SHARES_WITH_NUMPY, OpInfo
@@ -111,6 +111,13 @@ class Forward:
             if node is not None:
                 life = life or Life(parents, value)
                 number = tensors.attach(tensor, node, value, life)
+                below = 0
+                for parent in parents:
+                    if parent.depth > below:
+                        below = parent.depth
+                life.depth = below + (number - call.first_node + 1 if call.first_node else 1)
+                if life.depth // anchors.SPACING > below // anchors.SPACING:
+                    anchors.hold(node)
                 if is_write or number != call.first_node or len(outputs) > 1:
                     visited = self._note_all_saves(call, tensor, life, is_write, visited or set())
                 elif private.saved_slots(type(node)):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..records import EARLIER_GRAPH, NOWHERE, Value
+from . import anchors, nonfinite, piles, private
 from . import context as limits
-from . import nonfinite, piles, private
 from .attributes import Attributes
 from .backward import Backward
 from .call import Call
@@ -134,6 +134,7 @@ class Recorder:
         self._restore_switch()
         self._restore_switch = bool
         self.context.release()
+        anchors.sweep()
         self.context.settings = Settings()
         self.optimizers.release()
         self._interception.release()
@@ -307,6 +308,7 @@ class Recorder:
     def _begin_step(self) -> None:
         context = self.context
         context.step_is_over = False
+        anchors.sweep()
         context.tensors.step += 1
         step = context.tensors.step
         if step >= 8 and not step & (step - 1):  # a function may drop its pile before the end

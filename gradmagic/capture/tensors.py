@@ -56,6 +56,7 @@ class Life(Struct, eq=False, weakref=True):
     entered: bool = False
     freed: bool = False
     saved_bytes: int = 0
+    depth: int = 0  # nodes on the longest way to a leaf
 
 
 class Memory(Struct, gc=False, eq=False):
@@ -305,6 +306,7 @@ class Tensors:
             tracked = origin is None or all(made.id != old.id for _, made in origin)
             base = self.entries.get(id(private.base_of(tensor)))
             life = Life(tuple(filter(None, (entry.life, base.life if base else None))), value)
+            life.depth = max((parent.depth for parent in life.parents), default=0)
             self.attach(tensor, node, value, life)
         if written.requires_grad and not (tracked and node is not None):
             value.blocked, value.cut = (written.id,), "write through a detached alias"
