@@ -1,8 +1,9 @@
 """Cost of tracing, as a ratio to plain PyTorch in the same run, on one thread.
 
-python benchmarks/bench.py [WORK ...]      WORK: a row of the table, "scaling" or "load"
+[BENCH_DEVICE=cuda] python benchmarks/bench.py [WORK ...]
 
-Times are CPU times of alternating runs in one process; the ratio is the median over the pairs.
+WORK is a row of the table, "scaling" or "load". Times are of alternating runs in one process, and
+the ratio is the median over the pairs: CPU time on the CPU, and elapsed time on a GPU.
 Peak memory needs a process for each tool, and so does torchlens, which leaves torch patched.
 """
 
@@ -27,6 +28,9 @@ import gradmagic
 
 ROUNDS = {"transformer": 15, "mlp": 25, "tiny_ops": 25, "long_mlp": 3, "distilgpt2": 5}
 WITH_TORCHLENS = ("transformer", "mlp")
+ON_GPU = workloads.DEVICE == "cuda"
+if ON_GPU:  # the other rows leave it idle most of the time
+    ROUNDS |= {"distilgpt2": 15, "large_distilgpt2": 9}
 
 
 def plain(run):
@@ -58,10 +62,17 @@ def torchlens(run):
 TOOLS = {tool.__name__: tool for tool in (plain, traced, anomaly, torchlens)}
 
 
+def clock():
+    if not ON_GPU:
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def seconds(tool, run):
-    start = time.process_time()
+    start = clock()
     TOOLS[tool](run)
-    return time.process_time() - start
+    return clock() - start
 
 
 def time_work(work, *tools):
@@ -86,6 +97,8 @@ def peak_memory(work, tool, *size):
     if work != "long_mlp":
         run()  # the optimizer's state exists from the second step on
     TOOLS[tool](run)
+    if ON_GPU:
+        return torch.cuda.max_memory_allocated() / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

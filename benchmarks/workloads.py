@@ -1,24 +1,28 @@
 """The work that bench.py times. Each function builds its model and returns what to run."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
+
 
 def transformer():
     layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    x, y = torch.randn(8, 128, 256), torch.randn(8, 128, 256)
+    x, y = (torch.randn(8, 128, 256, device=DEVICE) for _ in range(2))
     return training(model, optimizer, x, lambda out: F.mse_loss(out, y), 1)
 
 
 def mlp(steps=10):
     model = nn.Sequential(
         nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
-    )
+    ).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    x, y = torch.randn(128, 784), torch.randint(10, (128,))
+    x, y = torch.randn(128, 784, device=DEVICE), torch.randint(10, (128,), device=DEVICE)
     return training(model, optimizer, x, lambda out: F.cross_entropy(out, y), steps)
 
 
@@ -27,11 +31,11 @@ def long_mlp():
 
 
 def tiny_ops(repeats=1000):
-    w = torch.full((8,), 0.5, requires_grad=True)
+    w = torch.full((8,), 0.5, device=DEVICE, requires_grad=True)
 
     def run(call=None):
         w.grad = None
-        h = torch.ones(8)
+        h = torch.ones(8, device=DEVICE)
         for _ in range(repeats):
             h = torch.tanh(h * w + 1)
         h.sum().backward()
@@ -39,17 +43,25 @@ def tiny_ops(repeats=1000):
     return run
 
 
-def distilgpt2():
-    from transformers import AutoModelForCausalLM
+def distilgpt2(batch=(4, 128)):
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    if os.environ.get("HF_HUB_OFFLINE"):  # the same layers, with random weights
+        model = GPT2LMHeadModel(GPT2Config(n_layer=6))
+    else:
+        model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    model.train().to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    ids = torch.randint(50257, (4, 128))
+    ids = torch.randint(50257, batch, device=DEVICE)
 
     def loss_of(out):
         return F.cross_entropy(out.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
     return training(model, optimizer, ids, loss_of, 1)
+
+
+def large_distilgpt2():
+    return distilgpt2((16, 512))
 
 
 def training(model, optimizer, x, loss_of, steps):

@@ -1,6 +1,7 @@
 """Runs a case (see cases/README.md) in a real IPython shell, in a forked process of its own.
 
 `python tests/case_runner.py [PATTERN]` prints the findings of the matching cases.
+With CASE_DEVICE=cuda they run on the GPU, and with CASE_DEVICE=batched on the CPU as if on one.
 """
 
 import ast
@@ -23,9 +24,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import gradmagic
+from gradmagic.capture import measure
 from gradmagic.views.text import render_findings
 
 CASES = Path(__file__).parent / "cases"
+DEVICE = os.environ.get("CASE_DEVICE", "cpu")
 EXPECT = re.compile(r"\s*# expect: (\S+)$")
 
 
@@ -66,7 +69,7 @@ def bits(tensor):
         return None
     plain = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten()
     raw = torch.empty_like(plain, memory_format=torch.contiguous_format).copy_(plain)
-    return hashlib.md5(raw.view(torch.uint8).numpy().tobytes()).hexdigest() if len(raw) else ""
+    return hashlib.md5(raw.cpu().view(torch.uint8).numpy().tobytes()).hexdigest() if len(raw) else ""
 
 
 def state_of(item):
@@ -94,6 +97,11 @@ def state_of(item):
 def execute(case, traced):
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     shell.run_line_magic("load_ext", "gradmagic")
+    if DEVICE == "batched":
+        measure.IMMEDIATE_DEVICES.clear()
+    elif DEVICE != "cpu":
+        torch.set_default_device(DEVICE)
+        torch.use_deterministic_algorithms(True, warn_only=True)
     outcome = {"problems": []}
     for kind, body in case.cells:
         if kind == "trace":
@@ -109,6 +117,8 @@ def execute(case, traced):
                 names = shell.user_ns.keys() - shell.user_ns_hidden.keys()
                 state = {n: state_of(shell.user_ns[n]) for n in names if n[0] != "_"}
                 state["<random>"] = bits(torch.get_rng_state())
+                if DEVICE == "cuda":
+                    state["<random on the GPU>"] = bits(torch.cuda.get_rng_state())
             state["<error>"] = re.sub(r"0x\w+", "", str(error))
             state["<modes>"] = torch._C._len_torch_function_stack()
             outcome["state"] = state
