@@ -15,6 +15,7 @@ from msgspec import Struct
 
 NOWHERE = -1
 UNMEASURED = -1.0  # the norm of a gradient whose numbers cannot be read, as on the meta device
+UNCOUNTED = 2**62  # `Value.nans` or `infs` of a GPU tensor that was gone before it was counted
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")

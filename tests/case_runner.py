@@ -68,8 +68,8 @@ def bits(tensor):
     if tensor.is_meta or tensor.is_nested:
         return None
     plain = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten()
-    raw = torch.empty_like(plain, memory_format=torch.contiguous_format).copy_(plain)
-    return hashlib.md5(raw.cpu().view(torch.uint8).numpy().tobytes()).hexdigest() if len(raw) else ""
+    raw = torch.empty_like(plain, memory_format=torch.contiguous_format).copy_(plain).cpu()
+    return hashlib.md5(raw.view(torch.uint8).numpy().tobytes()).hexdigest() if len(raw) else ""
 
 
 def state_of(item):

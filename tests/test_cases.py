@@ -37,6 +37,8 @@ def test_case(path):
     assert traced["state"] == plain["state"]
     assert case_runner.misjudgement(case, traced["findings"]) == "", traced["report"]
 
+    if case_runner.DEVICE != "cpu":
+        return  # there, a NaN may come without its inputs
     snapshot = SNAPSHOTS / f"{case.name}.txt"
     messages = stable(traced["messages"]) if traced["findings"] else ""
     if os.environ.get("UPDATE_SNAPSHOTS"):

@@ -154,7 +154,8 @@ class Attributes:
             node = grad_fn(tensor)
             inputs = (new.id,) if node is None else (old.id, new.id)
             value = self._tensors.new_value(tensor, ".data =", site, "", inputs)
-            value.ancestry, value.nans, value.infs = new.ancestry, new.nans, new.infs
+            value.ancestry = new.ancestry
+            self._context.pending.inherit(value, new)
             if new.requires_grad:
                 value.cut, value.blocked = ".data =", (new.id,)
             if node is not None:
@@ -186,7 +187,7 @@ class Attributes:
         inputs = () if known is not None and not old.inputs else (old.id,)
         value = self._tensors.new_value(tensor, "requires_grad_", site, "", inputs)
         value.ancestry = old.ancestry if inputs else 0
-        value.nans, value.infs = old.nans, old.infs
+        self._context.pending.inherit(value, old)
         self._link_numbers(call, old, value)
         leaf = self._tensors.make_leaf(tensor, self._tensors.bind(tensor, value), site, old.leaf)
         if not tensor.requires_grad:
@@ -202,7 +203,8 @@ class Attributes:
         ids = tuple(source.id for source in sources)
         value = self._tensors.new_value(tensor, call.info.name, site, "", ids)
         for source in sources:
-            value.ancestry, value.nans, value.infs = source.ancestry, source.nans, source.infs
+            value.ancestry = source.ancestry
+            self._context.pending.inherit(value, source)
             value.cut = call.info.cut if source.requires_grad else ""
             self._link_numbers(call, source, value)
         entry = self._tensors.bind(tensor, value)

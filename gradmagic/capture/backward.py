@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from types import FrameType
 from typing import Any
@@ -117,14 +118,7 @@ class Backward:
     def _read_loss(self, record: Pass, root: Tensor) -> None:
         data = measure.readable(root)
         if data is not None and data.numel() == 1 and data.is_floating_point():
-
-            def deliver(numbers: list[float]) -> None:
-                record.loss = numbers[0]
-
-            if measure.is_immediate(data):
-                deliver([data.item()])
-            else:
-                self._context.pending.add(data.detach().clone(), deliver)
+            self._context.pending.read(data, functools.partial(setattr, record, "loss"))
         scaled = self._recording.values[record.roots[0]]
         record.scaled = self._forward.last_scaled == scaled.id
 

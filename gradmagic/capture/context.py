@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from msgspec import Struct
 
 from ..records import Failure, Recording, Value
@@ -16,8 +17,8 @@ from .escapes import Escapes
 from .kept import DEFAULT_BUDGET, Kept
 from .leaf_copies import LeafCopies
 from .ledger import Ledger
-from .measure import Pending
 from .names import Names
+from .pending import Pending
 from .sites import Documents, Sites
 from .tensors import Tensors
 from .writes import Writes
@@ -40,6 +41,9 @@ class Settings:
 
 def fault_sentence(error: Exception) -> str:
     """A failure of ours must not become the user's, except in our own tests."""
+    if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        return f"The device reported an error ({reason}), so part of the run was not checked."
     if os.environ.get("GRADMAGIC_STRICT") == "1":
         raise error
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -54,10 +58,10 @@ class Context:
         self.settings = settings
         self.recording = Recording()
         self.sites = Sites(self.recording, settings.documents)
-        self.tensors = Tensors(self.recording)
+        self.pending = Pending()
+        self.tensors = Tensors(self.recording, self.pending)
         self.names = Names(self.tensors, self.sites)
         self.writes = Writes(self.tensors)
-        self.pending = Pending()
         self.ledger = Ledger(self.tensors, self.pending)
         self.escapes = Escapes()
         self.kept = Kept(settings.budget)
@@ -90,7 +94,7 @@ class Context:
             self.last_failure = id(error), failure
 
     def release(self) -> None:
-        for part in (self.tensors, self.names, self.writes, self.ledger):
+        for part in (self.tensors, self.names, self.writes, self.ledger, self.pending):
             part.release()
         self.escapes.clear()
         self.kept.clear()

@@ -63,12 +63,13 @@ class Forward:
     def failed(self, call: Call, error: BaseException) -> None:
         entries = call.entries or self._entries(call, False)
         self._names.scan(call.where.frames)
-        for tensor, entry in zip(call.tensors, entries, strict=True):
-            nonfinite.count(self._context, tensor, entry.value)
         subjects = [entry.value for entry in entries]
         if call.targets:
             subjects.insert(0, self._tensors.entries[id(call.targets[0])].value)
         self._context.failure(error, call.where.spot.index, call.info.name, subjects)
+        self._context.pending.fetch()
+        for tensor, entry in zip(call.tensors, entries, strict=True):
+            nonfinite.count(tensor, entry.value)
 
     def finish(self, call: Call, result: Any) -> list[Value]:
         context, tensors, info, where = self._context, self._tensors, call.info, call.where
@@ -155,7 +156,7 @@ class Forward:
             name = call.info.name.strip("_")
             value = self._tensors.new_value(tensor, name, spot.index, module, (source.id,))
             value.ancestry, value.cut, value.dtype = source.ancestry, call.info.cut, "python"
-            value.nans, value.infs = source.nans, source.infs
+            context.pending.inherit(value, source)
             if call.info.name in SHARES_WITH_NUMPY:
                 value.memory, value.dtype = source.memory, "numpy"
             context.escapes.add(call.where, value, result)

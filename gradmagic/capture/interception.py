@@ -68,8 +68,11 @@ class Interception:
             (torch.inference_mode, "__enter__", recorder.inference_entered),
             (torch.optim.Optimizer, "add_param_group", recorder.optimizer_made),
             (nn.Module, "__init__", recorder.module_made),
+            (torch.cuda.CUDAGraph, "replay", recorder.graph_replayed),
         ]:
             patches.set(owner, name, self._notify(getattr(owner, name), then))
+        for name in ("capture_begin", "capture_end"):
+            patches.set(torch.cuda.CUDAGraph, name, self._graph_capture(name))
         if (base := private.function_base()) is not None:
             patches.set(base, "apply", classmethod(self._function_apply(base)))
         optimizer, profile = torch.optim.Optimizer, torch.autograd.profiler.record_function
@@ -87,6 +90,23 @@ class Interception:
             if self._is_ours():
                 then(instance, sys._getframe(1))
             return result
+
+        return method
+
+    def _graph_capture(self, name: str) -> Any:
+        original = getattr(torch.cuda.CUDAGraph, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if threading.get_ident() != self._thread:
+                return original(*args, **kwargs)
+            self._recorder.before_graph_capture()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if not torch.cuda.is_current_stream_capturing():
+                    self._recorder.after_graph_capture()
 
         return method
 

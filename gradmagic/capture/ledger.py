@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..records import NOWHERE, Alias, Leaf, Pass
 from . import measure, private, syntax
+from .pending import Pending
 from .sites import Spot
 from .tensors import Memory, Tensors
 
@@ -37,7 +38,7 @@ class _Reference:
 
 
 class Ledger:
-    def __init__(self, tensors: Tensors, pending: measure.Pending) -> None:
+    def __init__(self, tensors: Tensors, pending: Pending) -> None:
         self._tensors, self._pending = tensors, pending
         self._recording = tensors.recording
         self.accounts: dict[int, Account] = {}
@@ -60,15 +61,10 @@ class Ledger:
             self.accounts[leaf.id] = Account()
         elif account is None or (account.passes and account.mark != mark(grad)):
             account = self.accounts.setdefault(leaf.id, Account(inherited=True))
-            found = functools.partial(self._found_norm, leaf.id)
-            size = measure.norm(grad)
-            if isinstance(size, Tensor):
-                self._pending.add(size, found)
-            else:
-                found([size or 0.0])
+            self._pending.norm(grad, functools.partial(self._found_norm, leaf.id))
 
-    def _found_norm(self, leaf: int, norm: list[float]) -> None:
-        if norm[0] == 0:
+    def _found_norm(self, leaf: int, norm: float) -> None:
+        if norm == 0:
             self.accounts[leaf] = Account()
 
     def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None) -> None:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from ..records import Value
 from . import private
 
 # Elsewhere, reading a number waits for the device, so statistics are fetched in batches.
 IMMEDIATE_DEVICES = {"cpu"}
+_LARGE = 2**15  # from here, a dot product beats torch's norm
 _TINY = 32  # up to here, Python's arithmetic beats a call into torch
-_BATCH = 4096
+SMALLEST_NORM = 1e-15  # below it, squares may have underflowed in float32
+_REDUCIBLE = frozenset([torch.float32, torch.float64, torch.float16, torch.bfloat16])
 _subclass_is_opaque = functools.lru_cache(64)(private.dispatches_in_python)
 
 
@@ -54,21 +58,42 @@ def is_immediate(tensor: Tensor) -> bool:
     return ("cpu" if tensor.is_cpu else tensor.device.type) in IMMEDIATE_DEVICES
 
 
+def _real(tensor: Tensor) -> Tensor:
+    """In a dtype that reductions take, and without a copy where there is one."""
+    plain = tensor.detach() if tensor.requires_grad or private.in_forward_ad() else tensor
+    if plain.dtype in _REDUCIBLE:
+        return plain
+    return torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain.float()
+
+
 def _wide(tensor: Tensor) -> Tensor:
-    plain = tensor.detach()
-    if plain.is_complex():
-        plain = torch.view_as_real(plain.resolve_conj())
+    plain = _real(tensor)
     return plain.float() if plain.element_size() < 4 else plain
 
 
-def _careful_norm(tensor: Tensor) -> Tensor:
-    """A norm that neither overflows nor underflows, with no wait for the device."""
-    wide = _wide(tensor)
-    top = wide.abs().max()
-    usable = (top > 0) & top.isfinite()
-    scaled = torch.linalg.vector_norm(wide / torch.where(usable, top, 1.0))
-    exact = wide.dtype if wide.device.type == "mps" else torch.float64
-    return torch.where(usable, scaled.to(exact) * top.to(exact), top.to(exact))
+def largest(tensor: Tensor) -> Tensor:
+    """The largest magnitude, which is NaN if any element is. It cannot overflow."""
+    return vector_norm(_real(tensor), math.inf)  # type: ignore[no-any-return]
+
+
+def quick_norm(tensor: Tensor) -> Tensor:
+    plain = _real(tensor)
+    dtype = torch.float32 if plain.element_size() < 4 else None
+    return vector_norm(plain, dtype=dtype)  # type: ignore[no-any-return]
+
+
+def can_widen(tensor: Tensor) -> bool:
+    return tensor.dtype not in (torch.float64, torch.complex128) and not tensor.is_mps
+
+
+def wide_norm(tensor: Tensor) -> Tensor:
+    return vector_norm(_real(tensor), dtype=torch.float64)  # type: ignore[no-any-return]
+
+
+def _careful_norm(tensor: Tensor) -> float:
+    """A norm that neither overflows nor underflows."""
+    top = largest(tensor).item()
+    return top * quick_norm(_wide(tensor) / top).item() if 0 < top < math.inf else top
 
 
 def tiny_norm(tensor: Tensor, value: Value) -> float | None:
@@ -83,54 +108,57 @@ def tiny_norm(tensor: Tensor, value: Value) -> float | None:
     return result if result < math.inf else None
 
 
-def norm(tensor: Tensor) -> float | Tensor | None:
-    """The 2-norm: exactly 0, NaN or inf only if the elements are. Off the CPU, still a tensor."""
+def norm(tensor: Tensor) -> float | None:
+    """The 2-norm: exactly 0, NaN or inf only if the elements are. It waits for the device."""
     data = readable(tensor)
     if data is None:
         return None
-    size = data.numel()
-    if not size:
+    if not data.numel():
         return 0.0
-    if not is_immediate(data):
-        return _careful_norm(data)
-    if data.dtype is torch.float32 or data.dtype is torch.float64:
-        if size == 1:
-            return abs(data.item())
-        if data.requires_grad:
-            data = data.detach()
-    else:
-        data = _wide(data)
-    is_flat = data.is_contiguous() or (data.dim() == 2 and (data := data.t()).is_contiguous())
-    if is_flat and not private.in_autocast():
-        flat = data.view(-1)
-        result = math.sqrt(flat.dot(flat).item())
-    else:
-        result = torch.linalg.vector_norm(data).item()
-    if not result and not data.any():
-        return 0.0
-    return result if 1e-15 < result < math.inf else _careful_norm(data).item()
+    result = quick_norm(data).item()
+    return result if SMALLEST_NORM < result < math.inf else _careful_norm(data)
 
 
-def sum_is_finite(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """The quickest all-clear for a plain float32 tensor on the CPU."""
+def plain_norm(tensor: Tensor) -> float | None:
+    """The norm of an ordinary float32 tensor on the CPU, or None where `norm` has to be asked."""
+    try:
+        if not (
+            type(tensor) is Tensor
+            and tensor.is_cpu
+            and tensor.dtype is torch.float32
+            and "cpu" in IMMEDIATE_DEVICES
+            and tensor.data_ptr()
+            and not tensor.requires_grad
+        ):
+            return None
+        if tensor.numel() < _LARGE or not tensor.is_contiguous() or private.in_autocast():
+            result: float = vector_norm(tensor).item()
+        else:
+            flat = tensor.view(-1)
+            result = math.sqrt(flat.dot(flat).item())
+    except RuntimeError:  # batched, sparse or nested
+        return None
+    return result if SMALLEST_NORM < result < math.inf else None
+
+
+def is_plainly_finite(tensor: Tensor, value: Value) -> bool:
+    """The quickest all-clear, for an ordinary float32 tensor on the CPU."""
+    if type(tensor) is not Tensor or value.dtype != "float32" or not value.memory:
+        return False
+    shape = value.shape
+    if not shape:  # or it is nested
+        return not tensor.dim() and math.isfinite(tensor.item())
     if len(shape) == 1 and shape[0] <= _TINY:
         return math.isfinite(sum(tensor.tolist()))
-    if not shape:
-        return not tensor.dim() and math.isfinite(tensor.item())
-    return (
-        not tensor.is_nested and has_memory(tensor) and math.isfinite(tensor.detach().sum().item())
-    )
+    return has_memory(tensor) and math.isfinite(tensor.detach().sum().item())
 
 
-def count_nonfinite(data: Tensor) -> tuple[int, int] | Tensor:
-    """How many elements are NaN and how many inf. Off the CPU, still a tensor."""
-    if not is_immediate(data):
-        wide = _wide(data)
-        return torch.stack([wide.isnan().sum(), wide.isinf().sum()])
-    if math.isfinite(_wide(data).sum().item()):
+def count_nonfinite(data: Tensor) -> tuple[int, int]:
+    """How many elements are NaN and how many inf. It waits for the device."""
+    plain = _real(data)
+    if math.isfinite(plain.sum().item()):
         return 0, 0
-    wide = _wide(data)
-    return int(wide.isnan().sum()), int(wide.isinf().sum())
+    return int(plain.isnan().count_nonzero()), int(plain.isinf().count_nonzero())
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -151,47 +179,21 @@ def preview(tensor: Tensor, positions: Tensor | None = None, limit: int = 4) -> 
     return f"[{shown}, …]" if partial else f"[{shown}]"
 
 
-def offending_inputs(result: Tensor, inputs: list[tuple[str, Tensor]]) -> str:
-    """The input values at the first position where `result` is NaN or inf."""
-    bad = ~result.detach().isfinite()
+def offending_inputs(result: Tensor | None, inputs: Sequence[tuple[str, Tensor | None]]) -> str:
+    """The input values at the first position where `result` is NaN or inf, else their range."""
+    bad = None if result is None else ~result.detach().isfinite()
     parts = []
     for label, tensor in inputs:
-        data = readable(tensor)
+        data = None if tensor is None else readable(tensor)
         if data is None or not data.is_floating_point():
             continue
-        data = data.detach()
-        try:
-            picked = data.broadcast_to(bad.shape)[bad][:1] if bad.dim() else data
-        except RuntimeError:
-            picked = data
+        data = picked = data.detach()
+        if bad is not None and bad.dim():
+            with contextlib.suppress(RuntimeError):  # the op is not elementwise
+                picked = data.broadcast_to(bad.shape)[bad][:1]
         if picked.numel() == 1:
-            alone = " (a single element)" if not bad.dim() and data.dim() else ""
+            alone = " (a single element)" if data.dim() and (bad is None or not bad.dim()) else ""
             parts.append(f"{label} = {picked.item():.3g}{alone}")
         elif data.numel():
             parts.append(f"{label} from {data.min().item():.3g} to {data.max().item():.3g}")
     return ", ".join(parts)
-
-
-class Pending:
-    """Statistics that are still on their device."""
-
-    def __init__(self) -> None:
-        self._waiting: list[tuple[Tensor, Callable[[list[float]], None]]] = []
-
-    def add(self, numbers: Tensor, deliver: Callable[[list[float]], None]) -> None:
-        self._waiting.append((numbers.reshape(-1), deliver))
-
-    def fetch_if_many(self) -> None:
-        if len(self._waiting) >= _BATCH:
-            self.fetch()
-
-    def fetch(self) -> None:
-        """Deliver everything, with one transfer for each device and dtype."""
-        waiting, self._waiting = self._waiting, []
-        groups: dict[object, list[tuple[Tensor, Callable[[list[float]], None]]]] = {}
-        for item in waiting:
-            groups.setdefault((item[0].device, item[0].dtype), []).append(item)
-        for group in groups.values():
-            numbers = iter(torch.cat([tensor for tensor, _ in group]).tolist())
-            for tensor, deliver in group:
-                deliver([next(numbers) for _ in range(tensor.numel())])

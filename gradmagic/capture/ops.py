@@ -64,12 +64,17 @@ _FIRST_IS_TEMPLATE = _words("""
     new_ones new_empty new_full new_tensor new_empty_strided array_wrap
 """)
 _REST_ARE_TEMPLATES = _words("type_as expand_as view_as reshape_as resize_as_ to")
+# Their result has all the elements of their input, and no others.
+KEEPS_ELEMENTS = _words("""
+    view view_as reshape flatten unflatten transpose permute t T mT squeeze unsqueeze contiguous
+    clone detach data
+""")
+MOVES = _words("to cuda cpu")
 # Finite in, finite out: no need to look. Uninitialised memory may hold anything and means nothing.
-_NEVER_OVERFLOW = _words("""
-    relu relu_ tanh sigmoid sin cos abs neg clone contiguous cat stack flatten reshape view
-    transpose permute t T mT squeeze unsqueeze expand getitem split chunk unbind detach data
-    embedding gather index_select max_pool2d gelu silu leaky_relu dropout zeros ones zeros_like
-    ones_like randn rand randn_like rand_like zero_ setitem index_put_
+_NEVER_OVERFLOW = KEEPS_ELEMENTS | _words("""
+    relu relu_ tanh sigmoid sin cos abs neg cat stack expand getitem split chunk unbind embedding
+    gather index_select max_pool2d gelu silu leaky_relu dropout zeros ones zeros_like ones_like
+    randn rand randn_like rand_like zero_ setitem index_put_
 """)
 UNINITIALISED = _words("empty empty_like new_empty empty_strided new_empty_strided new resize_")
 _AUGMENTED = _words(

@@ -41,6 +41,7 @@ class Recorder:
         self.recording = context.recording
         self.recording.gaps += private.missing_features()
         self.watching = True
+        self._waits_for_capture = False
         self._thread = 0
         self._restore_switch: Callable[[], object] = bool
         self._crowded_at = min(_CROWDED, limits.OP_LIMIT)
@@ -110,9 +111,10 @@ class Recorder:
         """Record how things stand now: names, the exception, and what is still alive."""
         context = self.context
         self.optimizers.inside, self._captured = False, None
-        with context.unseen():
+        with context.unseen():  # apart, as the device may have failed for good
             context.pending.fetch()
             context.leaf_copies.settle()
+        with context.unseen():
             context.names.before_op(None)
             context.names.scan(frames)
             self._note_ending(error)
@@ -127,8 +129,10 @@ class Recorder:
 
     def final_gradients(self) -> dict[int, Tensor]:
         """The kept gradients, off the accelerator."""
-        with no_modes():
-            return {key: each.cpu() for key, each in self.gradients().items()}
+        moved = {}
+        with self.context.unseen():
+            moved = {key: each.cpu() for key, each in self.gradients().items()}
+        return moved
 
     def release(self) -> None:
         self._restore_switch()
@@ -277,6 +281,22 @@ class Recorder:
         if (entry := self.context.tensors.entries.get(id(tensor))) is not None:
             entry.flag = None  # type: ignore[assignment]
 
+    def before_graph_capture(self) -> None:
+        """A kernel of ours would become part of a CUDA graph, and a wait would end its capture."""
+        if self.watching:
+            with self.context.unseen():
+                self.context.pending.fetch()
+            self.watching, self._waits_for_capture = False, True
+            self.graph_replayed(None, None)
+
+    def after_graph_capture(self) -> None:
+        if self._waits_for_capture:
+            self.watching, self._waits_for_capture = True, False
+
+    def graph_replayed(self, graph: Any, frame: FrameType | None) -> None:
+        self.context.gap("What a CUDA graph runs was not recorded.")
+        self.recording.opaque = True
+
     def compiled_call(self, frame: FrameType) -> int:
         with self.context.unseen():
             if (where := self.context.sites.locate(frame)) is not None:
@@ -351,7 +371,7 @@ class Recorder:
                 for tensor in read_locals(last).values():
                     if isinstance(tensor, Tensor):
                         subjects.append(context.tensors.entry(tensor, site, False).value)
-                        nonfinite.count(context, tensor, subjects[-1])
+                        nonfinite.count(tensor, subjects[-1])
                 context.names.scan([frame for frame, _ in reversed(users)])
             context.failure(error, site, last.f_code.co_name, subjects)
         if context.last_failure is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -168,37 +168,26 @@ class RunningPass:
 
     def leaf_left(self, leaf: Leaf, grad: Tensor | None, summed: bool) -> None:
         """Note the gradient that the user now sees."""
-
-        def deliver(numbers: list[float]) -> None:
-            leaf.norm = numbers[0]
-
+        pending = self._context.pending
         leaf.norm = self.record.leaves.get(leaf.id)
         if grad is None:
             return
         # DDP replaces the gradient with the average over ranks.
         if summed or self._distributed:
-            self._deliver(measure.norm(grad), deliver)
+            pending.norm(grad, functools.partial(setattr, leaf, "norm"))
         data = measure.readable(grad) if leaf.passes < 2 or leaf.zeros else None
-        if data is not None and data.numel() <= _COUNT_ZEROS and measure.is_immediate(data):
-            leaf.zeros = data.numel() - int(torch.count_nonzero(data))
+        if data is not None and (size := data.numel()) <= _COUNT_ZEROS:
+            pending.read(data.count_nonzero(), lambda n: setattr(leaf, "zeros", size - int(n)))
         record = self.record
         may_wait = record.kind == "backward"
         self._context.leaf_copies.keep(leaf, grad, record.site, self._is_forced(leaf), may_wait)
 
     def _measure(self, grad: Tensor, norms: dict[int, float], key: int) -> None:
-        size = measure.norm(grad)
-        if type(size) is float:
+        if (size := measure.plain_norm(grad)) is not None:
             norms[key] = size
-        elif size is None:
-            norms[key] = UNMEASURED
         else:
-            self._deliver(size, lambda numbers: norms.__setitem__(key, numbers[0]))
-
-    def _deliver(self, size: float | Tensor | None, to: Callable[[list[float]], None]) -> None:
-        if isinstance(size, Tensor):
-            self._context.pending.add(size, to)
-        elif size is not None:
-            to([size])
+            norms[key] = UNMEASURED
+            self._context.pending.norm(grad, functools.partial(norms.__setitem__, key))
 
     def _is_forced(self, item: Value | Leaf) -> bool:
         keep = self._context.settings.keep

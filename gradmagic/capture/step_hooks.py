@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,22 +56,30 @@ class StepHooks:
             self._context.writes.node_runs(node, saves, grads, self._record.id)
 
     def _find_birth(self, node: Node, value: Value, results: Grads, given: Grads) -> None:
-        incoming = self._record.grads.get(value.id)
-        if incoming is None or incoming - incoming != 0:
-            return
         with self._context.unseen():
             for result in results:
                 data = None if result is None else measure.readable(result)
-                if data is None or not measure.is_immediate(data):
+                if data is None or not data.numel():
                     continue
-                counts = measure.count_nonfinite(data)
-                if isinstance(counts, tuple) and counts != (0, 0):
+                if not measure.is_immediate(data):
+                    later = functools.partial(self._note_late_birth, value)
+                    self._context.pending.add(measure.largest(data), later)
+                elif self._may_give_birth(value) and any(counts := measure.count_nonfinite(data)):
                     saved = [(_SLOTS[s], t) for s, t in private.saved_tensors(node) if s in _SLOTS]
                     inputs = measure.offending_inputs(data, saved)
                     kind = "NaN" if counts[0] else "inf"
                     text = f"{sum(counts)} of {data.numel()} gradient values become {kind}"
                     self._record.births[value.id] = f"{text}, at {inputs}" if inputs else text
-                    return
+
+    def _note_late_birth(self, value: Value, largest: float) -> None:
+        if not math.isfinite(largest) and self._may_give_birth(value):
+            kind = "NaN" if math.isnan(largest) else "inf"
+            self._record.births[value.id] = f"some gradient values become {kind}"
+
+    def _may_give_birth(self, value: Value) -> bool:
+        """Whether the step was given a finite gradient, and has no NaN on record yet."""
+        incoming = self._record.grads.get(value.id, math.nan)
+        return math.isfinite(incoming) and value.id not in self._record.births
 
     def _watch_custom(self, node: Node, function: type, value: Value) -> None:
         versions: list[int] = []

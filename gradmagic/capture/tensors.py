@@ -24,6 +24,7 @@ from ..records import (
     Value,
 )
 from . import private
+from .pending import Pending
 from .private import Node
 
 _DTYPES = {v: str(v).removeprefix("torch.") for v in vars(torch).values() if type(v) is torch.dtype}
@@ -102,8 +103,8 @@ class Origin(Struct, gc=False):
 
 
 class Tensors:
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+    def __init__(self, recording: Recording, pending: Pending) -> None:
+        self.recording, self._pending = recording, pending
         self.next_id = itertools.count(1).__next__
         self.step = 0
         self.entries: dict[int, Entry] = {}
@@ -299,7 +300,7 @@ class Tensors:
             tensor, ALIAS_WRITE, written.site, written.module, (old.id, written.id)
         )
         value.ancestry = old.ancestry | written.ancestry
-        value.nans, value.infs = max(old.nans, written.nans), max(old.infs, written.infs)
+        self._pending.inherit(value, old, written)
         life, tracked = entry.life, False
         if node is not None:
             origin = self.origin_of(node)

@@ -19,6 +19,7 @@ from ..records import (
     NOT_DIFFERENTIABLE,
     NOWHERE,
     OPAQUE,
+    UNCOUNTED,
     Failure,
     Leaf,
     Location,
@@ -309,6 +310,10 @@ def join(words: list[str]) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def how_many(elements: int) -> str:
+    return "some" if elements >= UNCOUNTED else f"{elements:,}"
 
 
 def number(value: float | None) -> str:

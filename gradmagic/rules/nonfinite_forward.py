@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ..graph import trails
-from ..graph.flow import UNSEEN_OPS, Flow
+from ..graph.flow import UNSEEN_OPS, Flow, how_many
 from ..records import Failure, Pass, Severity, Value
 from .base import Claim, Line, Rule
 
@@ -78,10 +78,8 @@ def _claim(
 ) -> Claim:
     origin, end = trail[0], trail[-1]
     kind = "NaN" if origin.nans else "inf"
-    size = max(1, origin.size)
-    share = (
-        f"{origin.nans or origin.infs:,} of {size:,} values are" if size > 1 else "the result is"
-    )
+    share = f"{how_many(origin.nans or origin.infs)} of {origin.size:,} values are"
+    share = share if origin.size > 1 else "the result is"
     amount = f"{share} {kind}"
     loss = flow.mention_loss(backward) if backward else flow.mention(end)
     consequence = f"{loss} is {'NaN' if end.nans else 'inf'}{flow.when(backward)}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ..graph import trails
-from ..graph.flow import Flow
+from ..graph.flow import Flow, how_many
 from ..records import NOWHERE, Pass, Value
 from .base import Claim, Rule, gets
 
@@ -77,9 +77,8 @@ def _claim(flow: Flow, backward: Pass, trail: list[Value], subject: str, origin:
     if hidden:
         fix, born = _MASKED, trails.nonfinite_trail(flow, hidden[0])[0]
         before = [(born.site, "a NaN or inf that the loss masks out")]
-        evidence = evidence or (
-            f"{hidden[0].nans + hidden[0].infs:,} of its values are already NaN or inf in forward"
-        )
+        amount = how_many(hidden[0].nans + hidden[0].infs)
+        evidence = evidence or f"{amount} of its values are already NaN or inf in forward"
     failure = next(
         (f for f in flow.failures("returned nan values") if f.backward == backward.id), None
     )
