@@ -17,13 +17,17 @@ _UNUSED = 2  # references: the list's, and getrefcount's argument
 _held: list[Node] = []
 
 
-def hold(node: Node) -> None:
-    sweep()
-    _held.append(node)
+def depth_of(node: Node, below: int, added: int) -> int:
+    """The depth of a node that adds some to a graph. It is held if it passes a multiple."""
+    depth = below + added
+    if depth // SPACING > below // SPACING:
+        sweep()
+        _held.append(node)
+    return depth
 
 
 def sweep() -> None:
     """Newest first, as freeing a node leaves the next older one unused."""
-    for index in reversed(range(len(_held))):
+    for index in range(len(_held) - 1, -1, -1):
         if sys.getrefcount(_held[index]) <= _UNUSED:
             del _held[index]

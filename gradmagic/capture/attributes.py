@@ -91,7 +91,7 @@ class Attributes:
             stamp = (id(frame), self._recording.op_count, self._recording.pass_count)
             if self._zero_grad[0] != stamp:
                 self._zero_grad = stamp, self._context.sites.index(frame)
-            self._context.leaf_copies.before_clearing(leaf.id, self._zero_grad[1])
+            self._context.leaf_copies.before_clearing([leaf.id], self._zero_grad[1])
             self._context.ledger.cleared(leaf, self._zero_grad[1])
 
     def begin_grad_set(
@@ -100,7 +100,7 @@ class Attributes:
         call = self._forward.begin(info, func, args, kwargs, frame)
         if (entry := self._tensors.entries.get(id(args[0]))) is not None:
             site = NOWHERE if call is None else call.where.spot.index
-            self._context.leaf_copies.before_clearing(entry.value.leaf, site)
+            self._context.leaf_copies.before_clearing([entry.value.leaf], site)
         return call
 
     def grad_was_set(self, call: Call, result: None) -> None:
@@ -129,6 +129,7 @@ class Attributes:
         call.entries = [self._tensors.entry(tensor, site, False) for tensor in call.tensors]
         target, source = call.entries
         self._context.leaf_copies.settle()
+        self._context.saves.catch_up()
         if target.memory is not source.memory:  # else it is the end of `p.data -= x`
             write = Write(self._tensors.next_id(), site, self._tensors.step, ".data =", 0, "swap")
             write.target = target.value.id

@@ -33,6 +33,7 @@ class Backward:
         self._tensors, self._recording = context.tensors, context.recording
         self._repeats: collections.Counter[int] = collections.Counter()
         self._points_per_slot = 1
+        self._shared_hook = private.SharedHook() if private.SharedHook.available else None
         self.current: RunningPass | None = None
 
     def begin(
@@ -61,6 +62,8 @@ class Backward:
             self._repeats[site], _loop_counters(where), used=is_grad or self._attributes.hooked,
         )  # fmt: skip
         self._recording.passes.append(record)
+        if record.retain_graph or wrt:  # a part of the graph may outlive the way to it
+            context.saves.catch_up()
         if len(roots) == 1:
             self._read_loss(record, roots[0])
         for value in (self._recording.values[each] for each in wrt):
@@ -74,7 +77,7 @@ class Backward:
                 nodes.append(node)
             elif root.requires_grad and private.base_of(root) is root:
                 nodes.append(get_gradient_edge(root).node)
-        run.hook(nodes)
+        run.hook(nodes, self._shared_hook)
         count = self._repeats[site]
         # Later iterations of a loop get their names from its assignments.
         if self._tensors.unnamed_parameters or count <= 2 or not count % 64:
@@ -147,21 +150,19 @@ class Backward:
 
     def _close(self, run: RunningPass) -> None:
         context, record = self._context, run.record
-        context.pending.fetch()
-        if record.kind == "backward":
-            for leaf, tensor in run.reached_leaves():
-                grad = tensor.grad
-                context.ledger.after_pass(record, leaf, grad)
-                record.used |= private.has_user_hooks(tensor)
-                self._attributes.roots_of[leaf.id] = record.roots, record.site
-                run.leaf_left(leaf, grad, summed=leaf.summed > 1 or leaf.inherited)
+        if record.kind == "grad":
             context.pending.fetch()
+        else:
+            run.collect_leaves()
+            source = record.roots, record.site
+            self._attributes.roots_of.update(dict.fromkeys(record.leaves, source))
         for number, norm in record.leaves.items():
             leaf = self._recording.leaves[number]
             leaf.passes += 1
             leaf.last_pass = record.id
-            leaf.peak = max(leaf.peak, math.inf if math.isnan(norm) else abs(norm))
-            context.ledger.settle_norm(leaf)
+            if not abs(norm) <= leaf.peak:
+                leaf.peak = math.inf if math.isnan(norm) else abs(norm)
+        context.ledger.settle_norms(record)
         for pile in self._recording.piles:
             pile.consumed |= pile.value in record.grads
         if not record.failed and record.leaves:

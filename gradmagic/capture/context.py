@@ -19,6 +19,7 @@ from .leaf_copies import LeafCopies
 from .ledger import Ledger
 from .names import Names
 from .pending import Pending
+from .saves import Saves
 from .sites import Documents, Sites
 from .tensors import Tensors
 from .writes import Writes
@@ -62,6 +63,7 @@ class Context:
         self.tensors = Tensors(self.recording, self.pending)
         self.names = Names(self.tensors, self.sites)
         self.writes = Writes(self.tensors)
+        self.saves = Saves(self.tensors, self.writes)
         self.ledger = Ledger(self.tensors, self.pending)
         self.escapes = Escapes()
         self.kept = Kept(settings.budget)

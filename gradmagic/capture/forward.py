@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, is_grad_enabled
 
 from ..records import EXISTING, INFERENCE_MODE, NO_GRAD, NOT_DIFFERENTIABLE, NOWHERE, Value
-from . import anchors, in_place, nonfinite, private, view_saves
+from . import anchors, in_place, nonfinite, private
 from .call import Call
 from .context import Context
 from .ops import SHARES_WITH_NUMPY, OpInfo
@@ -18,10 +20,26 @@ from .private import Node, next_sequence_number, versions_of
 from .tensors import Entry, Life, grad_fn, tensors_in
 
 _SCALE = torch.amp.GradScaler.scale.__code__
-_FEW = 8
+_requires_grad = operator.attrgetter("requires_grad")
 _NUMBERS = (float, int, list, tuple)
 # Initialising, converting or copying a parameter is not yet using it.
 _HOUSEKEEPING = frozenset(["__init__", "to", "cuda", "cpu", "float", "double", "half", "deepcopy"])
+
+
+class _Op(Struct, gc=False):
+    """What the results of one call have in common."""
+
+    module: str
+    has_graph: bool
+    inputs: list[Value]
+    ids: tuple[int, ...]
+    inferred: tuple[int, ...]
+    ancestry: int
+    suspicious: int  # not zero if an input holds NaN or inf
+    parents: tuple[Life, ...]
+    depth: int  # of the deepest parent
+    visited: set[int] | None  # nodes whose saves have been read; None if that can wait
+    life: Life | None = None
 
 
 class Forward:
@@ -53,6 +71,7 @@ class Forward:
 
     def prepare_write(self, call: Call, targets: list[Tensor]) -> None:
         """After a write, it is too late to learn the old state."""
+        self._context.saves.catch_up()
         call.targets, call.flags = targets, [tensor.requires_grad for tensor in call.tensors]
         call.entries = self._entries(call, is_grad_enabled())
         for target in targets:
@@ -72,72 +91,72 @@ class Forward:
             nonfinite.count(tensor, entry.value)
 
     def finish(self, call: Call, result: Any) -> list[Value]:
-        context, tensors, info, where = self._context, self._tensors, call.info, call.where
         outputs, written = _results(call, result)
         if not outputs and not written:
             return []
-        has_graph = False
-        if is_grad_enabled():
-            for output in outputs or written:
-                has_graph = has_graph or output.requires_grad
-        if has_graph and context.step_is_over:
+        has_graph = is_grad_enabled() and any(map(_requires_grad, outputs or written))
+        if has_graph and self._context.step_is_over:
             self._on_step()
         self._recording.op_count += 1
-        site = where.spot.index
-        module = self._names.module_path(where) if where.modules else ""
-        inputs, parents = self._inputs(call, module, has_graph, bool(written))
-        inferred = self.inferred(call, inputs) if context.escapes.waiting else ()
-        ids: tuple[int, ...] = ()
-        ancestry = suspicious = 0
-        for value in inputs:
-            ancestry |= value.ancestry
-            suspicious |= value.nans | value.infs
-            if len(inputs) <= _FEW and value.id not in ids:
-                ids += (value.id,)
-        ids = ids or tuple({value.id: None for value in inputs})
-
-        values: list[Value] = []
-        life, visited = None, None
-        for tensor in [*outputs, *written] if written else outputs:
-            is_write = len(values) >= len(outputs)
-            value = tensors.new_value(tensor, info.name, site, module, ids)
-            value.ancestry, value.inferred = ancestry, inferred
-            node = tensor.grad_fn if has_graph and not is_write else None
-            if is_write:
-                node = grad_fn(tensor) if has_graph else None
-                if info.name.startswith("_foreach"):
-                    in_place.pair_up(context, call, value, len(values) - len(outputs))
-                if node is not None and private.sequence_number(node) < call.first_node:
-                    node = None  # written under no_grad inside the call
-            if node is not None:
-                life = life or Life(parents, value)
-                number = tensors.attach(tensor, node, value, life)
-                below = 0
-                for parent in parents:
-                    if parent.depth > below:
-                        below = parent.depth
-                life.depth = below + (number - call.first_node + 1 if call.first_node else 1)
-                if life.depth // anchors.SPACING > below // anchors.SPACING:
-                    anchors.hold(node)
-                if is_write or number != call.first_node or len(outputs) > 1:
-                    visited = self._note_all_saves(call, tensor, life, is_write, visited or set())
-                elif private.saved_slots(type(node)):
-                    context.writes.note_saves(node, number, life, tensor)
-            elif info.always_cut or any(each.requires_grad for each in inputs):
-                self._mark_cut(value, call)
-            if is_write:
-                in_place.record_write(context, call, tensor, value, life if node else None)
-            elif node is not None:
-                tensors.bind(tensor, value, life)
-            else:
-                self._note_plain_output(tensor, tensors.bind(tensor, value), site)
-            nonfinite.check(context, call, tensor, value, inputs, suspicious)
-            values.append(value)
+        if written and not call.targets:
+            self._context.saves.catch_up(call)
+        op = self._gather(call, has_graph, bool(written))
+        values = []
+        for tensor in outputs:
+            values.append(self._record_output(call, op, tensor))
+        for index, tensor in enumerate(written):
+            values.append(self._record_write(call, op, tensor, index))
         if call.scales:
             self.last_scaled = values[0].id
+        where = call.where
         if where.spot.exact or where.spot.assigning:
-            self._names.after_op(where, module, values)
+            self._names.after_op(where, op.module, values)
         return values
+
+    def _record_output(self, call: Call, op: _Op, tensor: Tensor) -> Value:
+        tensors, site = self._tensors, call.where.spot.index
+        value = tensors.new_value(tensor, call.info.name, site, op.module, op.ids)
+        value.ancestry, value.inferred = op.ancestry, op.inferred
+        node = tensor.grad_fn if op.has_graph else None
+        if node is None:
+            self._mark_cut(value, call, op)
+            self._note_plain_output(tensor, tensors.bind(tensor, value), site)
+        else:
+            life = self._link(call, op, tensor, node, value)
+            tensors.bind(tensor, value, life)
+            if op.visited is None:
+                self._context.saves.unread.add(id(tensor))
+            else:
+                self._context.saves.read_now(call, tensor, life, False, op.visited)
+        nonfinite.check(self._context, call, tensor, value, op.inputs, op.suspicious)
+        return value
+
+    def _record_write(self, call: Call, op: _Op, tensor: Tensor, index: int) -> Value:
+        context, site = self._context, call.where.spot.index
+        value = self._tensors.new_value(tensor, call.info.name, site, op.module, op.ids)
+        value.ancestry, value.inferred = op.ancestry, op.inferred
+        if call.info.name.startswith("_foreach"):
+            in_place.pair_up(context, call, value, index)
+        node, life = grad_fn(tensor) if op.has_graph else None, None
+        # An older node means that it was written under no_grad inside the call.
+        if node is None or private.sequence_number(node) < call.first_node:
+            self._mark_cut(value, call, op)
+        else:
+            assert op.visited is not None
+            life = self._link(call, op, tensor, node, value)
+            context.saves.read_now(call, tensor, life, True, op.visited)
+        in_place.record_write(context, call, tensor, value, life)
+        nonfinite.check(context, call, tensor, value, op.inputs, op.suspicious)
+        return value
+
+    def _link(self, call: Call, op: _Op, tensor: Tensor, node: Node, value: Value) -> Life:
+        """Join the value to the graph. The results of one op share a Life."""
+        life, first = op.life, call.first_node
+        if life is None:
+            life = op.life = Life(op.parents, value, 0, first if op.visited is None else None)
+        number = self._tensors.attach(tensor, node, value, life)
+        life.depth = anchors.depth_of(node, op.depth, number - first + 1 if first else 1)
+        return life
 
     def escaped(self, call: Call, result: Any) -> None:
         """`.item()`, `.numpy()` and their like."""
@@ -150,6 +169,7 @@ class Forward:
             if memory.grad_of:
                 context.ledger.touched(memory, spot, writes=False)
             if call.info.name in SHARES_WITH_NUMPY:
+                context.saves.catch_up()
                 context.writes.share_with_numpy(memory, spot.index)
         if source.ancestry:
             module = self._names.module_path(call.where)
@@ -180,32 +200,54 @@ class Forward:
         entry, site = self._tensors.entry, call.where.spot.index
         return [entry(tensor, site, look_at_graph) for tensor in call.tensors]
 
-    def _inputs(
-        self, call: Call, module: str, has_graph: bool, writes: bool
-    ) -> tuple[list[Value], tuple[Life, ...]]:
-        spot, known, templates = call.where.spot, call.entries, call.info.templates
-        inputs, parents = [], []
+    def _gather(self, call: Call, has_graph: bool, writes: bool) -> _Op:
+        context, where = self._context, call.where
+        spot, known, templates = where.spot, call.entries, call.info.templates
+        module = self._names.module_path(where) if where.modules else ""
+        inputs: list[Value] = []
+        parents: list[Life] = []
+        depth, is_urgent = 0, writes or not private.CAN_PEEK
         for index, tensor in enumerate(call.tensors):
             if templates and _is_template(call, index, templates):
                 continue
             entry = known[index] if known else self._tensors.entry(tensor, spot.index, has_graph)
-            value, memory = entry.value, entry.memory
+            value, memory, life = entry.value, entry.memory, entry.life
             inputs.append(value)
-            if entry.life is not None:
-                parents.append(entry.life)
+            if life is not None:
+                parents.append(life)
+                if life.depth > depth:
+                    depth = life.depth
             elif value.leaf:
                 leaf = self._recording.leaves.get(value.leaf)
                 if leaf is not None and leaf.first_use == NOWHERE:
                     if not (writes or call.info.always_cut or spot.via in _HOUSEKEEPING):
                         leaf.first_use = spot.index
                     if not leaf.names:
-                        self._names.name_parameter(tensor, entry, call.where, module)
-            if memory is not None and memory.grad_of:
-                self._context.ledger.touched(memory, spot, writes and not index)
-        inputs += call.extra
-        return inputs, tuple(parents)
+                        self._names.name_parameter(tensor, entry, where, module)
+            if memory is not None:
+                if memory.grad_of:
+                    context.ledger.touched(memory, spot, writes and not index)
+                if memory.foreign and not memory.weights:
+                    is_urgent = True  # numpy may write to what is saved at any time
+        if call.extra:
+            inputs += call.extra
+        inferred = self.inferred(call, inputs) if context.escapes.waiting else ()
+        ids: dict[int, None] = {}
+        ancestry = suspicious = 0
+        for value in inputs:
+            ids[value.id] = None
+            ancestry |= value.ancestry
+            suspicious |= value.nans | value.infs
+        if is_urgent and has_graph:
+            context.saves.catch_up()
+        return _Op(
+            module, has_graph, inputs, tuple(ids), inferred, ancestry, suspicious, tuple(parents),
+            depth, set() if is_urgent else None,
+        )  # fmt: skip
 
-    def _mark_cut(self, value: Value, call: Call) -> None:
+    def _mark_cut(self, value: Value, call: Call, op: _Op) -> None:
+        if not call.info.always_cut and not any(map(_requires_grad, op.inputs)):
+            return
         if call.where.spot.via == "deepcopy" and call.info.cut:
             value.cut = "copy.deepcopy()"
         elif call.info.always_cut:
@@ -226,40 +268,13 @@ class Forward:
             if not memory.foreign and storage is not None and not storage.resizable():
                 memory.foreign, memory.foreign_site = True, site
 
-    def _note_all_saves(
-        self, call: Call, result: Tensor, life: Life, is_write: bool, visited: set[int]
-    ) -> set[int]:
-        """Look at every node that the call has made, once."""
-        writes, node = self._context.writes, result.grad_fn
-        versions = (
-            dict(zip(map(id, call.tensors), call.versions, strict=True)) if is_write else None
-        )
-        first_node = call.first_node if next_sequence_number() else private.sequence_number(node)
-        stack: list[Node] = [node]
-        while stack:
-            each = stack.pop()
-            number = private.sequence_number(each)
-            if number in visited or type(each) is private.AccumulateGrad:
-                continue
-            visited.add(number)
-            if number >= first_node or each is node:
-                writes.note_saves(each, number, life, result, versions)
-                if is_write and type(each).__name__ == "CopySlices":
-                    for tensor, is_result in view_saves.predict(call):
-                        writes.note_saved(tensor, number, life, None if is_result else versions)
-                stack += [child for child, _ in each.next_functions if child is not None]
-        return visited
-
 
 def _results(call: Call, result: Any) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """The new tensors that the call returned, and the arguments that it wrote."""
     given = call.tensors
     versions = versions_of(given)
     if type(result) is Tensor and versions == call.versions and not call.targets:
-        for tensor in given:
-            if tensor is result:
-                return (), ()
-        return (result,), ()
+        return () if id(result) in map(id, given) else (result,), ()
     known = set(map(id, given))
     outputs = {id(each): each for each in tensors_in((result,), []) if id(each) not in known}
     changes = zip(given, call.versions, versions, strict=True)

@@ -7,7 +7,7 @@ about to change `.grad`, and it is waived if that is the clearing which opens th
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from torch import Tensor
 
@@ -15,8 +15,6 @@ from ..records import NOWHERE, Leaf, Site
 from .kept import Kept
 from .ledger import mark
 from .tensors import Tensors
-
-_EAGER_STEPS = 1
 
 
 class LeafCopies:
@@ -28,22 +26,23 @@ class LeafCopies:
     def keep(self, leaf: Leaf, grad: Tensor, site: int, forced: bool, may_wait: bool) -> None:
         # A model that was built inside a function may be gone by the end.
         outlives = leaf.site == NOWHERE or not self._recording.sites[site].callers
-        if may_wait and outlives and leaf.applied >= _EAGER_STEPS and not forced:
+        if may_wait and outlives and leaf.optimizers and not forced:
             self._owed[leaf.id] = mark(grad), site
             self._kept.outdate(leaf.id)
         else:
             self._owed.pop(leaf.id, None)
             self._kept.store(leaf.id, [_slot(leaf)], grad, forced)
 
-    def before_clearing(self, leaf: int, site: int) -> None:
-        if (owed := self._owed.get(leaf)) is not None:
-            sites, pair = self._recording.sites, (site, owed[1])
+    def before_clearing(self, leaves: Iterable[int], site: int) -> None:
+        owed = self._owed
+        for leaf in owed.keys() & leaves:
+            pair = site, owed[leaf][1]
             if pair not in self._opens_iteration:
-                self._opens_iteration[pair] = site != NOWHERE and _comes_first(
-                    sites[site], sites[owed[1]]
-                )
+                sites = self._recording.sites
+                opens = site != NOWHERE and _comes_first(sites[site], sites[pair[1]])
+                self._opens_iteration[pair] = opens
             if self._opens_iteration[pair]:
-                del self._owed[leaf]
+                del owed[leaf]
             else:
                 self.before_change(leaf)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from torch import Tensor
 
 from ..records import NOWHERE, Alias, Leaf, Pass
@@ -19,9 +20,8 @@ _STRENGTH = {"": 0, "other step": 1, "read": 2, "update": 3, "step": 4}
 _REMEMBERED_PASSES = 32
 
 
-@dataclass(slots=True)
-class Account:
-    passes: list[Pass] = field(default_factory=list)
+class Account(Struct, gc=False):
+    passes: list[Pass] = []
     count: int = 0
     inherited: bool = False
     use: str = ""  # the strongest use since the last pass
@@ -58,7 +58,8 @@ class Ledger:
         """Catch up with what happened to `.grad` unseen."""
         account = self.accounts.get(leaf.id)
         if grad is None:
-            self.accounts[leaf.id] = Account()
+            if account is None or account.passes or account.inherited:
+                self.accounts[leaf.id] = Account()
         elif account is None or (account.passes and account.mark != mark(grad)):
             account = self.accounts.setdefault(leaf.id, Account(inherited=True))
             self._pending.norm(grad, functools.partial(self._found_norm, leaf.id))
@@ -68,7 +69,25 @@ class Ledger:
             self.accounts[leaf] = Account()
 
     def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None) -> None:
-        account = self.accounts.setdefault(leaf.id, Account())
+        number = leaf.id
+        account = self.accounts.get(number)
+        if account is None or not (account.passes or account.inherited):
+            account = self.accounts[number] = Account([backward], 1)
+        else:
+            self._add_pass(account, backward, leaf)
+        leaf.summed, leaf.inherited, leaf.cleared_at = account.count, account.inherited, NOWHERE
+        if grad is None:  # a hook or a sharding wrapper has taken it
+            self.use(leaf, "update")
+            leaf.updated = backward.id
+            return
+        account.mark = mark(grad)
+        if (memory := self._tensors.memory_of(grad)) is not None:
+            memory.grad_of = number
+            was_read = self._read_since_change or self._references
+            if was_read and backward.leaves.get(number) != 0:
+                self._changed(leaf, memory, backward.site, "adds to")
+
+    def _add_pass(self, account: Account, backward: Pass, leaf: Leaf) -> None:
         if account.passes and leaf.norm != 0:
             backward.carried[leaf.id] = account.use or "nothing"
             backward.carried_from[leaf.id] = account.passes[-1].id
@@ -78,16 +97,6 @@ class Ledger:
         del account.passes[1:-_REMEMBERED_PASSES]
         account.count += 1
         account.use, account.cleared = "", False
-        leaf.summed, leaf.inherited, leaf.cleared_at = account.count, account.inherited, NOWHERE
-        if grad is None:  # a hook or a sharding wrapper has taken it
-            self.use(leaf, "update")
-            leaf.updated = backward.id
-            return
-        account.mark = mark(grad)
-        if (memory := self._tensors.memory_of(grad)) is not None:
-            memory.grad_of = leaf.id
-            if backward.leaves.get(leaf.id) != 0:
-                self._changed(leaf, memory, backward.site, "adds to")
 
     def use(self, leaf: Leaf, how: str) -> None:
         account = self.accounts.get(leaf.id)
@@ -105,19 +114,26 @@ class Ledger:
 
     def stepped(self, leaves: Iterable[tuple[Leaf, Tensor | None]]) -> tuple[list[int], int]:
         """Book a step. Gives the leaves without a gradient, and how many had a new one."""
-        missing, fresh, passes = [], 0, {}
+        missing, fresh, latest = [], 0, {}
         for leaf, grad in leaves:
             account = self.accounts.get(leaf.id)
-            unchanged = grad is not None and account is not None and account.mark == mark(grad)
-            if grad is None or (unchanged and account is not None and account.cleared):
+            # Whether .grad is still what was cleared, or what the last step has applied.
+            is_old = (
+                account is not None
+                and (account.cleared or account.use == "step")
+                and account.mark == mark(grad)
+            )
+            if grad is None or (is_old and account is not None and account.cleared):
                 missing.append(leaf.id)
                 continue
             leaf.applied += 1
-            fresh += not (unchanged and account is not None and account.use == "step")
-            if account is not None and account.passes:
-                passes[account.passes[-1].id] = account.passes[-1]
-                self.use(leaf, "step")
-        for backward in passes.values():
+            fresh += not is_old
+            if account is not None and (passes := account.passes):
+                account.use = passes[-1].uses[leaf.id] = "step"
+                latest[passes[-1].id] = passes[-1]
+                for backward in passes:
+                    backward.used = True
+        for backward in latest.values():
             for other in backward.leaves.keys() - backward.uses.keys():
                 if other in self._recording.leaves:
                     self.use(self._recording.leaves[other], "other step")
@@ -131,9 +147,11 @@ class Ledger:
             for backward in account.passes:
                 if backward.cleared_at == NOWHERE or (leaf.optimizers and not self._held(backward)):
                     backward.cleared_at, backward.cleared_leaf = site, leaf.id
-        self.accounts[leaf.id] = Account(cleared=True, mark=mark(grad))
-        if grad is not None and leaf.norm and (memory := self._tensors.memory_of(grad)):
-            self._changed(leaf, memory, site, "zeroes")
+        account = self.accounts[leaf.id] = Account(cleared=True)
+        if grad is not None:
+            account.mark = mark(grad)
+            if leaf.norm and (memory := self._tensors.memory_of(grad)):
+                self._changed(leaf, memory, site, "zeroes")
 
     def _held(self, backward: Pass) -> bool:
         leaf = self._recording.leaves.get(backward.cleared_leaf)
@@ -234,10 +252,12 @@ class Ledger:
                     reference.record.changed_at, reference.record.change = site, change
                     reference.record.after = 0.0 if change == "zeroes" else None
 
-    def settle_norm(self, leaf: Leaf) -> None:
-        for reference in self._references.get(leaf.id, {}).values():
-            if reference.record.change and reference.record.after is None:
-                reference.record.after = leaf.norm
+    def settle_norms(self, backward: Pass) -> None:
+        """Tell the references that the pass has changed what they hold now."""
+        for leaf in self._references.keys() & backward.leaves.keys() if self._references else ():
+            for reference in self._references[leaf].values():
+                if reference.record.change and reference.record.after is None:
+                    reference.record.after = self._recording.leaves[leaf].norm
 
 
 def mark(grad: Tensor | None) -> tuple[int, int]:

@@ -16,7 +16,6 @@ from . import private
 
 # Elsewhere, reading a number waits for the device, so statistics are fetched in batches.
 IMMEDIATE_DEVICES = {"cpu"}
-_LARGE = 2**15  # from here, a dot product beats torch's norm
 _TINY = 32  # up to here, Python's arithmetic beats a call into torch
 SMALLEST_NORM = 1e-15  # below it, squares may have underflowed in float32
 _REDUCIBLE = frozenset([torch.float32, torch.float64, torch.float16, torch.bfloat16])
@@ -97,12 +96,14 @@ def _careful_norm(tensor: Tensor) -> float:
 
 
 def tiny_norm(tensor: Tensor, value: Value) -> float | None:
-    """The norm of a short vector on the CPU, or None where `norm` has to be asked."""
+    """The norm of a scalar or short vector on the CPU, or None where `norm` has to be asked."""
     shape = value.shape
-    if len(shape) != 1 or shape[0] > _TINY or value.device not in IMMEDIATE_DEVICES:
+    if (shape and shape[0] > _TINY) or value.device not in IMMEDIATE_DEVICES:
         return None
     try:
-        result = math.hypot(*tensor.tolist()) if type(tensor) is Tensor else math.nan
+        if type(tensor) is not Tensor:
+            return None
+        result = math.hypot(*tensor.tolist()) if shape else math.fabs(tensor.item())
     except (RuntimeError, TypeError):  # batched, sparse or complex
         return None
     return result if result < math.inf else None
@@ -119,23 +120,23 @@ def norm(tensor: Tensor) -> float | None:
     return result if SMALLEST_NORM < result < math.inf else _careful_norm(data)
 
 
+def has_plain_norms() -> bool:
+    """Autocast would round a dot product."""
+    return "cpu" in IMMEDIATE_DEVICES and not private.in_autocast()
+
+
 def plain_norm(tensor: Tensor) -> float | None:
     """The norm of an ordinary float32 tensor on the CPU, or None where `norm` has to be asked."""
+    if type(tensor) is not Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        return None
     try:
-        if not (
-            type(tensor) is Tensor
-            and tensor.is_cpu
-            and tensor.dtype is torch.float32
-            and "cpu" in IMMEDIATE_DEVICES
-            and tensor.data_ptr()
-            and not tensor.requires_grad
-        ):
+        if tensor.requires_grad or not tensor.data_ptr():
             return None
-        if tensor.numel() < _LARGE or not tensor.is_contiguous() or private.in_autocast():
-            result: float = vector_norm(tensor).item()
-        else:
-            flat = tensor.view(-1)
+        if tensor.is_contiguous():  # a dot product beats torch's norm
+            flat = tensor if tensor.dim() == 1 else tensor.view(-1)
             result = math.sqrt(flat.dot(flat).item())
+        else:
+            result = vector_norm(tensor).item()
     except RuntimeError:  # batched, sparse or nested
         return None
     return result if SMALLEST_NORM < result < math.inf else None

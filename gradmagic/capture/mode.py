@@ -15,7 +15,7 @@ from .ops import OpInfo, Role, describe
 
 _SET_GRAD_MODE = private.set_grad_mode
 _HANDLE = handle_torch_function.__code__
-_IGNORED, _GET_GRAD = Role.IGNORED, Role.GET_GRAD
+_IGNORED, _GET_GRAD, _BACKWARD = Role.IGNORED, Role.GET_GRAD, Role.BACKWARD
 
 
 class Watcher(Protocol):
@@ -93,9 +93,10 @@ def _unwrap(info: OpInfo, frame: FrameType, args: Any, kwargs: Any) -> tuple[Fra
     own = frame.f_back
     if own is None or own.f_back is None:
         return frame, kwargs
-    if own.f_code is info.code:
+    may_lack = len(args) + len(kwargs) < info.parameters and info.role is not _BACKWARD
+    if may_lack and own.f_code is info.code:
         lost = [name for at, name in info.optional if at >= len(args) and name not in kwargs]
-        if lost and info.role is not Role.BACKWARD:
+        if lost:
             given = own.f_locals
             kwargs = {**kwargs, **{name: given[name] for name in lost if name in given}}
     return own.f_back, kwargs

@@ -36,7 +36,7 @@ _SEQUENCES = (list, tuple, collections.deque)
 _NEVER_SEARCHED = (type, types.ModuleType, types.FunctionType, str, int, float, type(None))
 _MODULE_INTERNALS = frozenset(vars(Module()))
 
-Scope = tuple[str, dict[str, Any]]
+Variables = list[tuple[str, Any]]
 
 
 class Names:
@@ -161,21 +161,22 @@ class Names:
         modules: list[tuple[Module, str, str]] = []
         budget = iter(range(_MAX_OBJECTS))
         for scope, variables in self._scopes(frames):
-            for text, item in variables.items():
+            for text, item in variables:
                 if _is(item, Tensor):
                     entry = self._tensors.entries.get(id(item))
-                    if entry is not None and _is_user_name(text):
+                    if entry is not None:
                         self._add(entry.value, Name(text, scope))
                         if not scope:
                             self._recording.bindings[text] = entry.value.id
-                elif _is_user_name(text):
+                else:
                     for path, found in self._search(item, text, _MAX_DEPTH, budget):
                         if _is(found, Module):
                             modules.append((found, path, scope))
                         else:
                             self._name_object(found, path, scope)
         # A loop variable may hold one layer of a model: the largest tree gives the names.
-        modules.sort(key=lambda found: (bool(found[2]), -_size(found[0])))
+        if len(modules) > 1:
+            modules.sort(key=lambda found: (bool(found[2]), -_size(found[0])))
         for module, path, scope in modules:
             if not scope or not self._path_of(module):
                 self._name_module(module, path, scope, True, id(module) in self._called)
@@ -185,16 +186,16 @@ class Names:
         """Tensors and arrays that the variables of these frames hold, with their names."""
         budget = iter(range(_MAX_OBJECTS))
         for _, variables in self._scopes(frames):
-            for text, item in variables.items():
-                if _is_user_name(text):
-                    yield from self._search(item, text, _MAX_DEPTH, budget)
+            for text, item in variables:
+                yield from self._search(item, text, _MAX_DEPTH, budget)
 
-    def _scopes(self, frames: list[FrameType]) -> Iterator[Scope]:
+    def _scopes(self, frames: list[FrameType]) -> Iterator[tuple[str, Variables]]:
         for frame in reversed(frames):
-            yield self._sites.scope_of(frame), dict(read_locals(frame))
+            yield self._sites.scope_of(frame), _worth_a_look(read_locals(frame))
         if frames and frames[-1].f_code.co_name != "<module>":
             shadowed = read_locals(frames[-1])
-            yield "", {k: v for k, v in frames[-1].f_globals.items() if k not in shadowed}
+            found = _worth_a_look(frames[-1].f_globals)
+            yield "", [(text, item) for text, item in found if text not in shadowed]
 
     def _user_module(self, where: Where) -> str:
         """The module whose own forward the user's innermost frame is."""
@@ -241,7 +242,8 @@ class Names:
             yield text, item
         elif depth and next(budget, None) is not None:
             for suffix, member in self._members(item):
-                yield from self._search(member, text + suffix, depth - 1, budget)
+                if not issubclass(type(member), _NEVER_SEARCHED):
+                    yield from self._search(member, text + suffix, depth - 1, budget)
 
     def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
         kind = type(item)
@@ -365,6 +367,14 @@ def _continues(last: Spot, mark: tuple[int, int], where: Where) -> bool:
 
 def _is(item: Any, kind: type) -> bool:
     return issubclass(type(item), kind)  # isinstance would ask a proxy object for its __class__
+
+
+def _worth_a_look(variables: dict[str, Any]) -> Variables:
+    return [
+        (text, item)
+        for text, item in list(variables.items())
+        if not issubclass(type(item), _NEVER_SEARCHED) and _is_user_name(text)
+    ]
 
 
 def _is_user_name(text: Any) -> bool:

@@ -115,6 +115,7 @@ class OpInfo:
     may_overflow: bool = True
     code: CodeType | None = None  # for functions written in Python
     optional: tuple[tuple[int, str], ...] = ()  # their parameters with defaults, by position
+    parameters: int = 0  # a call with this many arguments lacks none of those
 
 
 def describe(func: Any) -> OpInfo:
@@ -152,11 +153,17 @@ def describe(func: Any) -> OpInfo:
         may_overflow=may_overflow(name),
         code=code,
         optional=_optional_parameters(func) if code else (),
+        parameters=_parameter_count(code) if code else 0,
     )
 
 
 def may_overflow(name: str) -> bool:
     return name not in _NEVER_OVERFLOW
+
+
+def _parameter_count(code: CodeType) -> int:
+    takes_any = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return 1 << 30 if takes_any else code.co_argcount + code.co_kwonlyargcount
 
 
 @functools.lru_cache(256)

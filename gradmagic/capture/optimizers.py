@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -14,6 +15,9 @@ from torch import Tensor
 from ..records import NOWHERE, Leaf, Optimizer, Step, Write
 from . import measure
 from .context import Context
+from .tensors import Entry
+
+_PARAMS = operator.itemgetter("params")
 
 
 class Optimizers:
@@ -23,10 +27,12 @@ class Optimizers:
         self._known: dict[int, tuple[weakref.ref[Any], Optimizer]] = {}
         self._stepping: tuple[int, int] | None = None  # the optimizer and the frame of its step
         self._step: Step | None = None
+        self._updated: list[tuple[Leaf, Entry]] = []  # by that step
         self.inside = False  # its own code is running, not the user's closure
 
     def release(self) -> None:
         self._known.clear()
+        self._updated = []
 
     def note(
         self, optimizer: torch.optim.Optimizer, name: str = "", site: int = NOWHERE
@@ -38,8 +44,9 @@ class Optimizers:
             known = self._known[id(optimizer)] = weakref.ref(optimizer), record
         record = known[1]
         record.name = record.name or name
-        if len(record.leaves) != len(parameters := _parameters(optimizer)):
-            self._leaves(record, parameters)
+        groups = vars(optimizer).get("param_groups", ())
+        if len(record.leaves) != sum(map(len, map(_PARAMS, groups))):
+            self._leaves(record, _parameters(optimizer))
         return record
 
     def is_inside(self, frame: FrameType | None) -> bool:
@@ -61,7 +68,7 @@ class Optimizers:
             where = self._context.sites.locate(frame)
             self._context.names.before_op(where)
             record = self.note(optimizer)
-            if where is not None and not record.steps:
+            if where is not None and not record.steps and not record.name:
                 self._context.names.scan(where.frames)
         if where is None:
             return None
@@ -91,13 +98,12 @@ class Optimizers:
             write = Write(
                 self._tensors.next_id(), step.site, step.step, record.kind, 0, "optimizer"
             )
-            skipped = set(step.missing)
-            for leaf, tensor in self._leaves(record, _parameters(optimizer)):
-                if leaf.id not in skipped:
-                    leaf.updated, leaf.update_site = write.id, step.site
-                    write.target = leaf.value
-                    entry = self._tensors.entries[id(tensor)]
-                    self._context.writes.after(write, tensor, entry.memory)
+            for leaf, entry in self._updated:
+                leaf.updated, leaf.update_site = write.id, step.site
+                write.target, memory = leaf.value, entry.memory
+                is_saved = memory is not None and (memory.saves or memory.spoiled)
+                if is_saved and (tensor := entry()) is not None:
+                    self._context.writes.after(write, tensor, memory)
             if write.target:
                 self._recording.writes.append(write)
             self._context.step_is_over = True
@@ -111,10 +117,10 @@ class Optimizers:
             context.names.before_op(where)
             record = self.note(optimizer)
             record.clears += 1
-            for number in record.leaves:
-                if (leaf := self._recording.leaves.get(number)) is not None:
-                    context.leaf_copies.before_clearing(number, where.spot.index)
-                    context.ledger.cleared(leaf, where.spot.index)
+            site = where.spot.index
+            context.leaf_copies.before_clearing(record.leaves, site)
+            for leaf in filter(None, map(self._recording.leaves.get, record.leaves)):
+                context.ledger.cleared(leaf, site)
 
     def _watch_closure(self, closure: Callable[..., Any], optimizer: Any, site: int) -> Any:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -132,7 +138,7 @@ class Optimizers:
     def _about_to_apply(self, optimizer: Any, site: int) -> None:
         context, poisoned = self._context, ""
         with context.unseen():
-            record = self.note(optimizer)
+            record = self._known[id(optimizer)][1]
             leaves = self._leaves(record, _parameters(optimizer))
             grads = [(leaf, tensor.grad if tensor.is_leaf else None) for leaf, tensor in leaves]
             missing, fresh = context.ledger.stepped(grads)
@@ -142,18 +148,11 @@ class Optimizers:
                     "the trace, another thread, or a sharding wrapper."
                 )
             passes = self._recording.passes
-            rates = [g["lr"] for g in optimizer.param_groups if type(g.get("lr")) in (int, float)]
             self._step = Step(
                 self._tensors.next_id(), site, self._tensors.step, record.id, tuple(missing), fresh,
-                passes[-1].id if passes else 0, max(rates, default=None),
+                passes[-1].id if passes else 0, _largest_rate(optimizer),
             )  # fmt: skip
-            # Fused kernels and other people's optimizers may write without autograd noticing.
-            fused = any(group.get("fused") for group in optimizer.param_groups)
-            trusted = type(optimizer).__module__.startswith("torch.optim") and not fused
-            if not trusted or any(group.get("nesterov") for group in optimizer.param_groups):
-                context.leaf_copies.settle()  # these may also write to the gradients
-            for _, tensor in leaves:
-                context.writes.before(tensor, self._tensors.entries[id(tensor)].memory, trusted)
+            self._prepare_update(optimizer, leaves, set(missing))
             # GradScaler hands a fused optimizer `found_inf`, and it then skips the step itself.
             if context.settings.on_nan is not None and not hasattr(optimizer, "found_inf"):
                 poisoned = _first_nonfinite(grads)
@@ -161,10 +160,32 @@ class Optimizers:
             self._stepping, self._step, self.inside = None, None, False
             context.settings.on_nan(poisoned)
 
+    def _prepare_update(
+        self, optimizer: Any, leaves: list[tuple[Leaf, Tensor]], skipped: set[int]
+    ) -> None:
+        context, entries = self._context, self._tensors.entries
+        # Fused kernels and other people's optimizers may write without autograd noticing.
+        trusted, nesterov = type(optimizer).__module__.startswith("torch.optim"), False
+        for group in optimizer.param_groups:
+            trusted = trusted and not group.get("fused")
+            nesterov = nesterov or group.get("nesterov")
+        if not trusted or nesterov:
+            context.leaf_copies.settle()  # these may also write to the gradients
+        context.saves.catch_up()
+        updated = self._updated = []
+        for leaf, tensor in leaves:
+            entry = entries[id(tensor)]
+            if entry.memory is not None and entry.memory.saves:
+                context.writes.before(tensor, entry.memory, trusted)
+            if leaf.id not in skipped:
+                updated.append((leaf, entry))
+
     def _leaves(self, record: Optimizer, parameters: list[Tensor]) -> list[tuple[Leaf, Tensor]]:
-        pairs = [(self._tensors.leaf_of(tensor, record.site), tensor) for tensor in parameters]
-        record.leaves = [leaf.id for leaf, _ in pairs]
-        for leaf, _ in pairs:
+        pairs, record.leaves = [], []
+        for tensor in parameters:
+            leaf = self._tensors.leaf_of(tensor, record.site)
+            pairs.append((leaf, tensor))
+            record.leaves.append(leaf.id)
             if record.id not in leaf.optimizers:
                 leaf.optimizers = (*leaf.optimizers[-7:], record.id)
         return pairs
@@ -187,6 +208,11 @@ class _Closure:
 def _parameters(optimizer: Any) -> list[Tensor]:
     groups = vars(optimizer).get("param_groups", ())
     return [tensor for group in groups for tensor in group["params"] if isinstance(tensor, Tensor)]
+
+
+def _largest_rate(optimizer: Any) -> float | None:
+    rates = [g["lr"] for g in optimizer.param_groups if type(g.get("lr")) in (int, float)]
+    return max(rates, default=None)
 
 
 def _first_nonfinite(grads: list[tuple[Leaf, Tensor | None]]) -> str:

@@ -21,6 +21,7 @@ def record_piles(context: Context) -> None:
     found = list(_collections(held)) or list(_chains(held, tensors.step))
     named = [pile for pile in found if _holder(pile[0])]
     for lives, trained in named or found[:1]:
+        context.saves.catch_up()
         first, holder = lives[0].value, _holder(lives)
         site = _holding_site(context, first, holder)
         holder = holder or _assigned_name(context, first)

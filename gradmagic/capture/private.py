@@ -202,8 +202,13 @@ class SharedHook:
     available = find("_C._current_autograd_node") is not None
     running_node = staticmethod(find("_C._current_autograd_node") or bool)
 
-    def __init__(self, hook: Callable[[Tensor | None], None]) -> None:
-        self._carrier = torch.empty(0, device="cpu")
+    def __init__(self) -> None:
+        with no_modes():
+            self._carrier = torch.empty(0, device="cpu")
+        self._hooks: OrderedDict[int, Any] = OrderedDict()
+
+    def renew(self, hook: Callable[[Tensor | None], None]) -> None:
+        """Nodes that got an earlier hook do not get this one."""
         self._hooks = self._carrier._backward_hooks = OrderedDict({0: hook})
 
     def add_to(self, node: Node) -> None:

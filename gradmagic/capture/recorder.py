@@ -278,6 +278,8 @@ class Recorder:
 
     def swapped(self, tensor: Tensor) -> None:
         """The object is about to get another tensor's contents."""
+        with self.context.unseen():
+            self.context.saves.catch_up()
         if (entry := self.context.tensors.entries.get(id(tensor))) is not None:
             entry.flag = None  # type: ignore[assignment]
 
@@ -299,6 +301,7 @@ class Recorder:
 
     def compiled_call(self, frame: FrameType) -> int:
         with self.context.unseen():
+            self.context.saves.catch_up()
             if (where := self.context.sites.locate(frame)) is not None:
                 self.context.names.before_op(where)
                 self.context.names.after_op(where, "", [])
@@ -336,10 +339,11 @@ class Recorder:
         context.settings.on_step()
 
     def _untraced_graph(self, value: Value, life: Life, nodes: list[Node], region: str) -> None:
+        self.context.saves.read_untraced(nodes, life)
+        if not nodes:
+            return
         if not private.CAN_PEEK:
             self.context.gap("This torch does not show what untraced ops have saved for backward.")
-        for node in nodes:
-            self.context.writes.note_saves(node, private.sequence_number(node), life)
         if region or value.site == NOWHERE:
             return
         place = self.recording.sites[value.site].location

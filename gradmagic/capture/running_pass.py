@@ -13,7 +13,7 @@ from ..records import UNMEASURED, Leaf, Name, Pass, Value
 from . import measure, private
 from .context import Context
 from .ledger import mark
-from .private import Node
+from .private import AccumulateGrad, Node
 from .step_hooks import StepHooks, needs_a_look
 from .tensors import Origin
 
@@ -28,6 +28,8 @@ class RunningPass:
         self._context, self.record = context, record
         self._values = context.recording.values
         self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._keeps = bool(context.settings.keep)
+        self._has_plain_norms = measure.has_plain_norms()
         self._origins = context.tensors.origins
         self._hidden = private.no_modes if private.must_hide() else private.no_function_modes
         self._handles: list[Any] = []
@@ -36,22 +38,25 @@ class RunningPass:
         self._slots: dict[int, list[Hashable]] = {}
         self._leaves: dict[int, Tensor] = {}
         self._marks: dict[int, tuple[int, int]] = {}
+        self._plain: set[int] = set()  # leaves whose .grad will be this pass's own gradient
         self.latest = 0
 
-    def hook(self, roots: list[Node]) -> None:
+    def hook(self, roots: list[Node], shared: private.SharedHook | None) -> None:
         context, record, handles = self._context, self.record, self._handles
         tensors, watched = context.tensors, context.writes.watched
         steps = StepHooks(context, record, handles)
         self._held = roots  # the node of a leaf that is its own root lives only while it is held
         # A node cannot be rid of a shared hook, only silenced, so a graph that stays gets none.
-        shared = None
-        if private.SharedHook.available and not record.retain_graph and not record.wrt:
-            handles.append(shared := private.SharedHook(self._first_output_got))
-        stack, seen, runs_python = list(roots), set(roots), False
+        if shared is None or record.retain_graph or record.wrt:
+            shared = None
+        else:
+            handles.append(shared)
+            shared.renew(self._first_output_got)
+        stack, seen, runs_python = list(roots), {None, *roots}, False
         while stack:
             node = stack.pop()
             kind = type(node)
-            if kind is private.AccumulateGrad:
+            if kind is AccumulateGrad:
                 if record.kind == "backward":
                     self._hook_leaf(node)
                 continue
@@ -66,7 +71,7 @@ class RunningPass:
             if watched or needs_a_look(kind):
                 runs_python |= steps.hook(node, origin, watched)
             for child, _ in node.next_functions:
-                if child is not None and child not in seen:
+                if child not in seen:
                     seen.add(child)
                     stack.append(child)
         self._candidates += [self._values[each] for each in record.wrt]
@@ -102,7 +107,7 @@ class RunningPass:
             and leaf.applied
             and not (self._distributed or private.has_user_hooks(tensor))
         ):
-            self._marks[leaf.id] = mark(None)  # .grad will be this pass's own gradient
+            self._plain.add(leaf.id)
         else:
             self._handles.append(node.register_prehook(functools.partial(self._leaf_hook, leaf)))
 
@@ -116,18 +121,28 @@ class RunningPass:
                 if tensor.grad is None:
                     self._context.ledger.before_pass(self._context.recording.leaves[number], None)
 
-    def reached_leaves(self) -> list[tuple[Leaf, Tensor]]:
-        leaves, tensors, self._leaves = self._context.recording.leaves, self._leaves, {}
-        for number, before in self._marks.items():
-            grad = tensors[number].grad
-            if grad is not None and (not before[0] or mark(grad) != before):
-                self.leaf_got(leaves[number], (grad,))
-        self._context.pending.fetch()
-        return [(leaves[n], tensor) for n, tensor in tensors.items() if n in self.record.leaves]
+    def collect_leaves(self) -> None:
+        """After `backward`, see what each leaf has in `.grad`."""
+        context, record, norms = self._context, self.record, self.record.leaves
+        tensors, self._leaves, marks = self._leaves, {}, self._marks
+        reached = []
+        for number, tensor in tensors.items():
+            grad = tensor.grad
+            is_plain = number in self._plain
+            if grad is not None and (is_plain or (number in marks and marks[number] != mark(grad))):
+                self._measure(grad, norms, number)
+            if number in norms:
+                reached.append((context.recording.leaves[number], grad))
+                record.used = record.used or (not is_plain and private.has_user_hooks(tensor))
+        context.pending.fetch()
+        for leaf, grad in reached:
+            context.ledger.after_pass(record, leaf, grad)
+            self.leaf_left(leaf, grad, leaf.summed > 1 or leaf.inherited)
+        context.pending.fetch()
 
     def _first_output_got(self, grad: Tensor | None) -> None:
-        node = private.SharedHook.running_node()
-        if (origin := self._origins.get(private.sequence_number(node))) is not None:
+        origin = self._origins.get(private.sequence_number(private.SharedHook.running_node()))
+        if origin is not None:
             self._node_got(origin, (grad,))
 
     def _node_got(self, first: Origin, grads: tuple[Tensor | None, ...]) -> None:
@@ -147,13 +162,13 @@ class RunningPass:
     def value_got(self, value: Value, grad: Tensor) -> None:
         self._values[value.id] = value
         value.first_pass = value.first_pass or self.record.id
-        if (size := measure.tiny_norm(grad, value)) is not None:
+        if len(value.shape) < 2 and (size := measure.tiny_norm(grad, value)) is not None:
             self.record.grads[value.id] = size
         else:
             self._measure(grad, self.record.grads, value.id)
         if value.id in self._slots:
-            kept = self._context.kept
-            kept.store(value.id, self._slots[value.id], grad, self._is_forced(value))
+            forced = self._keeps and self._is_forced(value)
+            self._context.kept.store(value.id, self._slots[value.id], grad, forced)
 
     def _leaf_hook(self, leaf: Leaf, grads: tuple[Tensor | None, ...]) -> None:
         try:
@@ -168,22 +183,27 @@ class RunningPass:
 
     def leaf_left(self, leaf: Leaf, grad: Tensor | None, summed: bool) -> None:
         """Note the gradient that the user now sees."""
-        pending = self._context.pending
-        leaf.norm = self.record.leaves.get(leaf.id)
+        context, record = self._context, self.record
+        leaf.norm = record.leaves.get(leaf.id)
         if grad is None:
             return
         # DDP replaces the gradient with the average over ranks.
         if summed or self._distributed:
-            pending.norm(grad, functools.partial(setattr, leaf, "norm"))
-        data = measure.readable(grad) if leaf.passes < 2 or leaf.zeros else None
+            context.pending.norm(grad, functools.partial(setattr, leaf, "norm"))
+        if leaf.passes < 2 or leaf.zeros:
+            self._count_zeros(leaf, grad)
+        forced = self._keeps and self._is_forced(leaf)
+        context.leaf_copies.keep(leaf, grad, record.site, forced, record.kind == "backward")
+
+    def _count_zeros(self, leaf: Leaf, grad: Tensor) -> None:
+        data = measure.readable(grad)
         if data is not None and (size := data.numel()) <= _COUNT_ZEROS:
-            pending.read(data.count_nonzero(), lambda n: setattr(leaf, "zeros", size - int(n)))
-        record = self.record
-        may_wait = record.kind == "backward"
-        self._context.leaf_copies.keep(leaf, grad, record.site, self._is_forced(leaf), may_wait)
+            self._context.pending.read(
+                data.count_nonzero(), lambda n: setattr(leaf, "zeros", size - int(n))
+            )
 
     def _measure(self, grad: Tensor, norms: dict[int, float], key: int) -> None:
-        if (size := measure.plain_norm(grad)) is not None:
+        if self._has_plain_norms and (size := measure.plain_norm(grad)) is not None:
             norms[key] = size
         else:
             norms[key] = UNMEASURED
@@ -191,4 +211,4 @@ class RunningPass:
 
     def _is_forced(self, item: Value | Leaf) -> bool:
         keep = self._context.settings.keep
-        return bool(keep) and any(name.matches(text) for name in item.names for text in keep)
+        return any(name.matches(text) for name in item.names for text in keep)

@@ -38,16 +38,16 @@ _QUIET = {
 _PLUMBING = {"handle_torch_function", "decorate_context", "wrapped", "_wrapped_call_impl"}
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
+    PLUMBING = 0
     LIBRARY = enum.auto()
-    PLUMBING = enum.auto()
     USER = enum.auto()
     TOP = enum.auto()  # the user's code at module level
     MODULE_CALL = enum.auto()
     QUIET = enum.auto()
 
 
-LIBRARY, PLUMBING, USER, TOP, MODULE_CALL, QUIET = Kind
+PLUMBING, LIBRARY, USER, TOP, MODULE_CALL, QUIET = Kind
 
 
 class Document(NamedTuple):
@@ -103,29 +103,34 @@ class Sites:
         frames: list[FrameType] = []
         modules: list[FrameType] = []
         via = None
-        while frame is not None:
-            code = frame.f_code
-            kind = kinds.get(id(code)) or self._classify(code)
-            if kind is USER or kind is TOP:
-                if len(frames) < _MAX_FRAMES:
-                    frames.append(frame)
-                    key += id(code), frame.f_lasti
-                if kind is TOP or frame is opener:
-                    break
+        while frame:
+            try:
+                kind = kinds[id(frame.f_code)]
+            except KeyError:
+                kind = self._classify(frame.f_code)
+            if not kind:  # plumbing
+                pass
             elif kind is MODULE_CALL:
                 modules.append(frame)
+            elif kind is LIBRARY:
+                via = via if frames else frame
             elif kind is QUIET:
                 return None
-            elif kind is LIBRARY and not frames:
-                via = code
+            else:
+                frames.append(frame)
+                key += id(frame.f_code), frame.f_lasti
+                if frame is opener or kind is TOP:
+                    break
             frame = frame.f_back
+        if len(frames) > _MAX_FRAMES:
+            frames, key = frames[:_MAX_FRAMES], key[: 2 * _MAX_FRAMES]
         if not frames:
             return None
-        if via is not None:
-            key += (id(via),)
+        if via:
+            key += (id(via.f_code),)
         spot = self._spots.get(key)
         if spot is None:
-            spot = self._spots[key] = self._new_spot(frames, via)
+            spot = self._spots[key] = self._new_spot(frames, via.f_code if via else None)
         return Where(spot, frames, modules)
 
     def index(self, frame: FrameType | None) -> int:
@@ -136,7 +141,8 @@ class Sites:
         return next((spot for spot in self._spots.values() if spot.index == index), None)
 
     def is_user(self, code: CodeType) -> bool:
-        return (self._kinds.get(id(code)) or self._classify(code)) in (USER, TOP)
+        kind = self._kinds.get(id(code))
+        return (self._classify(code) if kind is None else kind) in (USER, TOP)
 
     def at(self, filename: str, line: int) -> int:
         """A site for a line that is not running."""
@@ -172,7 +178,7 @@ class Sites:
     def _location(self, filename: str, line: int) -> Location:
         document = self.document(filename)
         if document.label not in self._recording.sources:
-            self._recording.sources[document.label] = [s.rstrip() for s in document.lines or []]
+            self._recording.sources[document.label] = [*map(str.rstrip, document.lines or ())]
         return self.line_of(document.label, line + document.offset)
 
     def _classify(self, code: CodeType) -> Kind:

@@ -54,10 +54,11 @@ class Life(Struct, eq=False, weakref=True):
 
     parents: tuple[Life, ...]
     value: Value
+    depth: int = 0  # nodes on the longest way to a leaf
+    unread_from: int | None = None  # its first node, until it is known what they have saved
     entered: bool = False
     freed: bool = False
     saved_bytes: int = 0
-    depth: int = 0  # nodes on the longest way to a leaf
 
 
 class Memory(Struct, gc=False, eq=False):
@@ -284,7 +285,7 @@ class Tensors:
         life = Life(tuple(filter(None, inputs.values())), value)
         self.attach(tensor, node, value, life)
         entry = self.bind(tensor, value, life)
-        if inside and self.on_untraced_graph is not None:
+        if self.on_untraced_graph is not None:
             self.on_untraced_graph(value, life, inside, what)
         return entry
 
@@ -336,7 +337,10 @@ def grad_fn(tensor: Tensor) -> Node | None:
 
 def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
     for item in items:
-        if type(item) is Tensor or isinstance(item, Tensor):
+        kind = type(item)
+        if kind in _PLAIN:
+            continue
+        if kind is Tensor or isinstance(item, Tensor):
             found.append(item)
         # A long list that starts with a number is data, and too slow to search.
         elif isinstance(item, (list, tuple)) and (len(item) < 64 or type(item[0]) not in _NUMBERS):
@@ -345,3 +349,4 @@ def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
 
 
 _NUMBERS = (int, float, bool)
+_PLAIN = frozenset([*_NUMBERS, str, type(None)])

@@ -46,32 +46,14 @@ class Writes:
     def release(self) -> None:
         self.watched.clear()
 
-    def note_saves(
-        self,
-        node: Node,
-        number: int,
-        life: Life,
-        result: Tensor | None = None,
-        versions: dict[int, int] | None = None,
-    ) -> None:
-        """`result` is given if the op has only just run, and `versions` are from before it."""
-        for slot in private.saved_slots(type(node)):
-            for tensor in private.saved_in(node, slot, result is not None):
-                if not private.CAN_PEEK and result is not None and tensor.grad_fn is node:
-                    self.note_saved(result, number, life)
-                else:
-                    self.note_saved(tensor, number, life, versions)
-
-    def note_saved(
-        self, tensor: Tensor, node: int, life: Life, versions: dict[int, int] | None = None
-    ) -> None:
+    def note_saved(self, tensor: Tensor, node: int, life: Life, version: int | None = None) -> None:
+        """`version` is the one at which it was saved, if that is not its present one."""
         entry = self._tensors.entries.get(id(tensor))
         memory = entry.memory if entry is not None else self._tensors.memory_of(tensor)
         if memory is None:
             return
-        version = private.version(tensor)
-        if versions is not None:
-            version = versions.get(id(tensor), version)
+        if version is None:
+            version = private.version(tensor)
         saved = Saved(Ref(tensor), node, version, weakref.ref(life))
         if not (saves := memory.saves):
             memory.saves = [saved]

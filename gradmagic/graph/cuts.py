@@ -133,7 +133,7 @@ def starved(flow: Flow) -> list[Starved]:
 def left_behind(flow: Flow) -> Iterator[Starved]:
     """Leaves that did train, from the step on after which no pass reached them again."""
     done: set[int] = set()
-    for step in flow.recording.steps:
+    for step in (each for each in flow.recording.steps if each.missing):
         backward = flow.pass_by_id.get(step.last_pass)
         leaves = [
             leaf

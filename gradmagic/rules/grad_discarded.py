@@ -10,7 +10,10 @@ from .base import Claim, Rule
 
 def check(flow: Flow) -> Iterator[Claim]:
     recording = flow.recording
+    idle = {step.last_pass for step in recording.steps if not step.fresh}
     for backward in flow.passes:
+        if backward.used and backward.id not in idle:
+            continue
         leaf = flow.leaves.get(backward.cleared_leaf)
         holders = (
             [recording.optimizers[n] for n in leaf.optimizers if n in recording.optimizers]

@@ -29,6 +29,8 @@ _MASKED = (
 
 def check(flow: Flow) -> Iterator[Claim]:
     for backward in flow.passes:
+        if not backward.failed and all(map(math.isfinite, backward.leaves.values())):
+            continue
         bad = [
             leaf
             for leaf in flow.known_leaves(backward.leaves)

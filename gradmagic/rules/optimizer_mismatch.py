@@ -59,15 +59,16 @@ _SUBSET = Verdict(
 
 def check(flow: Flow) -> Iterator[Claim]:
     done: set[tuple[int, int]] = set()
+    unapplied = {leaf.id for leaf in flow.leaves.values() if not (leaf.updated or leaf.applied)}
     for step in flow.recording.steps:
         backward = flow.pass_by_id.get(step.last_pass)
         optimizer = flow.recording.optimizers.get(step.optimizer)
-        if backward is None or optimizer is None:
+        if backward is None or optimizer is None or unapplied.isdisjoint(backward.leaves):
             continue
         missed = [
             leaf
             for leaf in flow.known_leaves(backward.leaves)
-            if not (leaf.updated or leaf.applied) and (optimizer.id, leaf.id) not in done
+            if leaf.id in unapplied and (optimizer.id, leaf.id) not in done
         ]
         done.update((optimizer.id, leaf.id) for leaf in missed)
         # Held, never reached and never used: what the missed tensors have replaced.
