@@ -4,6 +4,7 @@
 
 WORK is a row of the table, "scaling" or "load". Times are of alternating runs in one process, and
 the ratio is the median over the pairs: CPU time on the CPU, and elapsed time on a GPU.
+The long loop takes turns with a plain twin every 20 steps, as a shared machine's speed drifts.
 Peak memory needs a process for each tool, and so does torchlens, which leaves torch patched.
 """
 
@@ -26,10 +27,13 @@ import workloads
 
 import gradmagic
 
-ROUNDS = {"transformer": 15, "mlp": 25, "tiny_ops": 25, "long_mlp": 3, "distilgpt2": 5}
+ROUNDS = {"transformer": 15, "mlp": 25, "tiny_ops": 25, "distilgpt2": 5}
+WORKS = ["transformer", "mlp", "tiny_ops", "long_mlp", "distilgpt2"]
 WITH_TORCHLENS = ("transformer", "mlp")
+WAITING = "waiting\n"
 ON_GPU = workloads.DEVICE == "cuda"
 if ON_GPU:  # the other rows leave it idle most of the time
+    WORKS.append("large_distilgpt2")
     ROUNDS |= {"distilgpt2": 15, "large_distilgpt2": 9}
 
 
@@ -78,12 +82,44 @@ def seconds(tool, run):
 def time_work(work, *tools):
     run = getattr(workloads, work)()
     for tool in ("plain", *tools):
-        seconds(tool, workloads.mlp() if work == "long_mlp" else run)
+        seconds(tool, run)
     rounds = [{tool: seconds(tool, run) for tool in ("plain", *tools)} for _ in range(ROUNDS[work])]
     ratios = {
         tool: statistics.median(each[tool] / each["plain"] for each in rounds) for tool in tools
     }
     return {"plain": statistics.median(each["plain"] for each in rounds), **ratios}
+
+
+def time_long_loop(*tools):
+    """One process for each tool. Only one of them runs at any time."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    children = {
+        tool: subprocess.Popen(command_for(take_turns, tool), **pipes) for tool in ("plain", *tools)
+    }
+    answers = {tool: child.stdout.readline() for tool, child in children.items()}
+    while answers["plain"] == WAITING:
+        for tool, child in children.items():
+            print(file=child.stdin, flush=True)
+            answers[tool] = child.stdout.readline()
+    for child in children.values():
+        child.communicate()
+    base = float(answers["plain"])
+    return {"plain": base, **{tool: float(answers[tool]) / base for tool in tools}}
+
+
+def take_turns(tool):
+    waited = 0.0
+
+    def wait():
+        nonlocal waited
+        start = clock()
+        print(WAITING, end="", flush=True)
+        sys.stdin.readline()
+        waited += clock() - start
+
+    run = workloads.long_mlp(wait)
+    seconds(tool, workloads.mlp())
+    return seconds(tool, run) - waited
 
 
 def time_torchlens(work):
@@ -108,10 +144,13 @@ def time_per_op(ops):
     return [seconds(tool, run) / int(ops) * 1e6 for tool in ("plain", "traced")]
 
 
+def command_for(function, *args):
+    return [sys.executable, __file__, "--call", function.__name__, *map(str, args)]
+
+
 def apart(function, *args):
     """Call a function of this file in a fresh process."""
-    command = [sys.executable, __file__, "--call", function.__name__, *map(str, args)]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    output = subprocess.check_output(command_for(function, *args), text=True)
     return json.loads(output.splitlines()[-1])
 
 
@@ -121,7 +160,8 @@ def table(works):
     )
     print("|---|---|---|---|---|---|---|")
     for work in works:
-        times, lens = apart(time_work, work, "traced", "anomaly"), ""
+        tools, lens = ("traced", "anomaly"), ""
+        times = time_long_loop(*tools) if work == "long_mlp" else apart(time_work, work, *tools)
         if work in WITH_TORCHLENS and importlib.util.find_spec("torchlens"):
             lens = "failed"
             with contextlib.suppress(subprocess.CalledProcessError):
@@ -159,8 +199,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--call"]:
         print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
     else:
-        chosen = sys.argv[1:] or [*ROUNDS, "scaling", "load"]
-        if works := [work for work in chosen if work in ROUNDS]:
+        chosen = sys.argv[1:] or [*WORKS, "scaling", "load"]
+        if works := [work for work in chosen if work in WORKS]:
             table(works)
         for extra in (scaling, load):
             if extra.__name__ in chosen:

@@ -17,17 +17,17 @@ def transformer():
     return training(model, optimizer, x, lambda out: F.mse_loss(out, y), 1)
 
 
-def mlp(steps=10):
+def mlp(steps=10, pause=None):
     model = nn.Sequential(
         nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
     ).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     x, y = torch.randn(128, 784, device=DEVICE), torch.randint(10, (128,), device=DEVICE)
-    return training(model, optimizer, x, lambda out: F.cross_entropy(out, y), steps)
+    return training(model, optimizer, x, lambda out: F.cross_entropy(out, y), steps, pause)
 
 
-def long_mlp():
-    return mlp(2000)
+def long_mlp(pause=lambda: None):
+    return mlp(2000, pause)
 
 
 def tiny_ops(repeats=1000):
@@ -64,10 +64,12 @@ def large_distilgpt2():
     return distilgpt2((16, 512))
 
 
-def training(model, optimizer, x, loss_of, steps):
+def training(model, optimizer, x, loss_of, steps, pause=None):
     def run(call=None):
         """`call` lets a tool that wraps the model run forward and backward its own way."""
-        for _ in range(steps):
+        for step in range(steps):
+            if pause and not step % 20:
+                pause()
             optimizer.zero_grad()
             if call is None:
                 out = model(x)

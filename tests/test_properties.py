@@ -4,6 +4,7 @@ import contextlib
 
 import networkx as nx
 import torch
+import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -32,11 +33,12 @@ WRITERS = {
     "no_grad": lambda a, b: torch.no_grad()(torch.Tensor.add_)(a, 0.5),
     "through data": lambda a, b: a.data.mul_(2.0),
     "numpy": lambda a, b: a.detach().numpy().__iadd__(0.25),
+    "unannounced": lambda a, b: F.embedding(torch.tensor([0]), a, max_norm=0.01),
 }
 INDEX = st.integers(0, 30)
 PROGRAMS = st.tuples(
     st.lists(
-        st.tuples(st.sampled_from([*MAKERS, *MAKERS, *WRITERS]), INDEX, INDEX),
+        st.tuples(st.sampled_from([*MAKERS, *MAKERS, *WRITERS, "forget", "forget"]), INDEX, INDEX),
         min_size=1,
         max_size=10,
     ),
@@ -64,8 +66,10 @@ def forward(program):
         with contextlib.suppress(RuntimeError):  # a write that autograd forbids changes nothing
             if name in MAKERS:
                 pool.append(MAKERS[name](a, b))
-            else:
+            elif name in WRITERS:
                 WRITERS[name](a, b)
+            elif len(pool) > 1:  # its node may live on
+                del pool[-1 - first % len(pool)]
     return leaves, sum(pool[-1 - index % len(pool)].sum() for index in terms) + 0 * torch.ones(
         (), requires_grad=True
     )
@@ -136,7 +140,9 @@ def test_results_are_unchanged_and_verdicts_match_autograd(program):
 def test_will_raise_is_predicted_before_backward_runs(program):
     with gradmagic.trace() as trace:
         _, loss = forward(program)
-    predicted = any(row.verdict == "will raise" and row.saved_by for row in trace.inplace_ops)
+    # A row for several writes shows the worst of their verdicts.
+    unsafe = [row for row in trace.inplace_ops if row.verdict != "safe" and row.saved_by]
+    predicted = any(row.verdict == "will raise" or row.count > 1 for row in unsafe)
     # Autograd can keep a side branch alive, and then it is that branch which would raise.
     spoiled = {h.saver for write in trace._recording.writes for h in write.hazards if h.loud}
     raises = backward(loss)

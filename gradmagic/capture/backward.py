@@ -206,6 +206,6 @@ def _loop_counters(where: Where) -> str:
             counters += [
                 f"{name}={variables[name]}"
                 for name in line.counters
-                if type(variables.get(name)) is int and name != "_"
+                if type(variables.get(name)) is int
             ]
     return ", ".join(counters)

@@ -170,6 +170,7 @@ class Forward:
                 context.ledger.touched(memory, spot, writes=False)
             if call.info.name in SHARES_WITH_NUMPY:
                 context.saves.catch_up()
+                context.leaf_copies.before_change(memory.grad_of)
                 context.writes.share_with_numpy(memory, spot.index)
         if source.ancestry:
             module = self._names.module_path(call.where)

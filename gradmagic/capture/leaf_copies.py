@@ -1,8 +1,8 @@
 """Copies leaf gradients, as late as it can.
 
 Only the last iteration's are wanted, and copying every parameter's gradient in every iteration
-is the largest cost of tracing a small model. So in a loop the copy is owed until something is
-about to change `.grad`, and it is waived if that is the clearing which opens the next iteration.
+is the largest cost of tracing a small model. So under an optimizer the copy is owed until something
+is about to change `.grad`, and it is waived if that is the clearing which opens the next iteration.
 """
 
 from __future__ import annotations

@@ -110,6 +110,7 @@ def read_line(location: Location, scope: str, node: ast.AST | None, stmt: ast.st
         for loop in reversed(list(_loops(stmt)))
         if isinstance(loop, ast.For)
         for path in _paths(loop.target)
+        if path[0] != "_"
     )
     return line
 

@@ -184,6 +184,11 @@ class Flow:
             and (each.fatal or not self.site(each.site).via)
         ]
 
+    @property
+    def died_of_a_none(self) -> bool:
+        """As happens soon after a `.grad` was None, on that line or a later one."""
+        return "'NoneType'" in self.recording.error
+
     def fatal_read(self) -> tuple[Read, Value] | None:
         """The read of `.grad` whose None ended the run, and its tensor."""
         fatal = (f for f in self.recording.failures if f.fatal and "NoneType" in f.message)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ..records import Hazard, Location, Related, Value, Write
 from .flow import Flow, count
 
+MODIFIED = "has been modified by an inplace operation"
 FORBIDDEN = (
     "is being used in an in-place operation",
     "is a view and is being modified inplace",
@@ -18,6 +19,13 @@ FORBIDDEN = (
     "leaf variable has been moved into the graph interior",
 )
 _VERDICTS = ("safe", "will raise", "silently wrong")
+# By whether autograd saw the write, and whether backward has met it. The first that applies counts.
+_REASONS = {
+    (False, True): "autograd did not see the write, and backward used the new values",
+    (True, True): "backward needed the old values, and raised",
+    (True, False): "a backward pass through the op that saved it would raise",
+    (False, False): "autograd did not see the write, so backward would use the new values",
+}
 
 
 class WriteRow(Struct, frozen=True):
@@ -92,19 +100,10 @@ def write_rows(flow: Flow) -> list[WriteRow]:
 
 def _judge(flow: Flow, write: Write) -> tuple[str, str, list[Hazard]]:
     serious = [hazard for hazard in write.hazards if matters(flow, write, hazard)]
-    for loud, verdict in ((False, "silently wrong"), (True, "will raise")):
-        if hazards := [hazard for hazard in serious if hazard.loud == loud]:
-            met = any(hazard.outcome != "pending" for hazard in hazards)
-            reason = {
-                (False, True): "autograd did not see the write, and backward used the new values",
-                (
-                    False,
-                    False,
-                ): "autograd did not see the write, so backward would use the new values",
-                (True, True): "backward needed the old values, and raised",
-                (True, False): "a backward pass through the op that saved it would raise",
-            }[loud, met]
-            return verdict, reason, hazards
+    for (loud, met), reason in _REASONS.items():
+        hazards = [hazard for hazard in serious if hazard.loud == loud]
+        if hazards and met == any(hazard.outcome != "pending" for hazard in hazards):
+            return "will raise" if loud else "silently wrong", reason, hazards
     if any(hazard.outcome == "harmless" for hazard in write.hazards):
         return "safe", "saved for backward, but the gradient comes out the same", write.hazards
     if write.hazards:

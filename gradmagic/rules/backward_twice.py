@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 
 from ..graph.flow import Flow, carries
+from ..graph.write_rows import MODIFIED
 from ..records import EARLIER_GRAPH, Failure, Pass, Severity, Value
 from .base import Claim, Line, Rule
 
 _FREED = "backward through the graph a second time"
-_MODIFIED = "has been modified by an inplace operation"
 
 
 def check(flow: Flow) -> Iterator[Claim]:
-    for failure in flow.failures(_FREED, _MODIFIED):
+    for failure in flow.failures(_FREED, MODIFIED):
         if (backward := flow.pass_by_id.get(failure.backward)) is not None:
             yield from _after_failure(flow, failure, backward)
     done = set()
@@ -36,7 +36,7 @@ def _after_failure(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Cla
         if failed and failed.first_pass < backward.id
         else None
     )
-    if _MODIFIED in failure.message:
+    if MODIFIED in failure.message:
         stepped = any(
             hazard.entered == backward.id
             and hazard.used_before

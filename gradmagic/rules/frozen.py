@@ -42,7 +42,6 @@ def check(flow: Flow) -> Iterator[Claim]:
         paths = cuts.frozen_uses(flow, group.backward.roots)
         used = [leaf for leaf in group.leaves if leaf.id in paths]
         idle = group.optimizer is not None and len(group.leaves) == len(group.optimizer.leaves)
-        died = "'NoneType'" in flow.recording.error
         # Freezing part of a model under one optimizer is ordinary fine-tuning.
         certain = [
             leaf
@@ -50,7 +49,7 @@ def check(flow: Flow) -> Iterator[Claim]:
             if idle
             or leaf.requires_grad
             or leaf.flagged_module
-            or (died if group.optimizer is None else not leaf.parameter)
+            or (flow.died_of_a_none if group.optimizer is None else not leaf.parameter)
         ]
         if certain:
             yield _claim(flow, certain, paths, group.backward, "error")

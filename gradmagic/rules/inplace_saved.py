@@ -5,15 +5,13 @@ from collections.abc import Iterator
 
 from ..graph import wording
 from ..graph.flow import Flow
-from ..graph.write_rows import matters
+from ..graph.write_rows import MODIFIED, matters
 from ..records import NOWHERE, Failure, Hazard, Severity, Write
 from .base import Claim, Rule
 
-_MODIFIED = "has been modified by an inplace operation"
-
 
 def check(flow: Flow) -> Iterator[Claim]:
-    failures = {failure.backward: failure for failure in flow.failures(_MODIFIED)}
+    failures = {failure.backward: failure for failure in flow.failures(MODIFIED)}
     loud = [
         (w, h)
         for w in flow.recording.writes

@@ -58,7 +58,7 @@ def check(flow: Flow) -> Iterator[Claim]:
             else ""
         )
         yield Claim(
-            "error" if "'NoneType'" in flow.recording.error else "warning",
+            "error" if flow.died_of_a_none else "warning",
             f"{grad} is None: {_because(flow, subject)}",
             _origin(flow, subject, read.site),
             _fix_read(flow, subject, name or "h"),

@@ -42,10 +42,7 @@ def _claims(flow: Flow, leaves: list[Leaf], backward: Pass) -> Iterator[Claim]:
         )
     unused = [leaf for leaf in left.values() if leaf.first_use == NOWHERE]
     if unused and not flow.recording.opaque:
-        asked = (
-            all(leaf.read_none_at != NOWHERE for leaf in unused)
-            and "'NoneType'" in flow.recording.error
-        )
+        asked = all(leaf.read_none_at != NOWHERE for leaf in unused) and flow.died_of_a_none
         yield Claim(
             "error" if asked else "note",
             f"{flow.mention_all(unused)} {gets(unused)} no gradient: the forward pass never uses "
