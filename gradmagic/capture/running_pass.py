@@ -33,7 +33,7 @@ class RunningPass:
         self._origins = context.tensors.origins
         self._hidden = private.no_modes if private.must_hide() else private.no_function_modes
         self._handles: list[Any] = []
-        self._held: list[Node] = []
+        self._held: list[object] = []  # until the pass ends
         self._candidates: list[Value] = []
         self._slots: dict[int, list[Hashable]] = {}
         self._leaves: dict[int, Tensor] = {}
@@ -45,7 +45,7 @@ class RunningPass:
         context, record, handles = self._context, self.record, self._handles
         tensors, watched = context.tensors, context.writes.watched
         steps = StepHooks(context, record, handles)
-        self._held = roots  # the node of a leaf that is its own root lives only while it is held
+        self._held += roots  # the node of a leaf that is its own root lives only while it is held
         # A node cannot be rid of a shared hook, only silenced, so a graph that stays gets none.
         if shared is None or record.retain_graph or record.wrt:
             shared = None
@@ -156,6 +156,10 @@ class RunningPass:
                     origin = origin.earlier
             if (life := first.life()) is not None:
                 life.entered, life.freed = True, life.freed or not self.record.retain_graph
+                if life.stand_ins and life.freed:
+                    if self._context.writes.watched:  # they are about to be compared
+                        self._held.append(life.stand_ins)
+                    life.stand_ins = ()
         except Exception as error:
             self._context.fault(error)
 

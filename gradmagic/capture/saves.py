@@ -12,7 +12,7 @@ from . import private, view_saves
 from .call import Call
 from .private import Node
 from .tensors import Life, Tensors
-from .writes import Writes
+from .writes import Writes, stand_in_for
 
 
 class Saves:
@@ -51,7 +51,8 @@ class Saves:
                 continue
             for _, tensor in private.saved_tensors(each, is_new=True):
                 if not private.CAN_PEEK and tensor.grad_fn is each:
-                    note(result, number, life)
+                    life.stand_ins = (*life.stand_ins, stand_in_for(tensor))
+                    note(life.stand_ins[-1], number, life)
                 else:
                     note(tensor, number, life, before.get(id(tensor)))
             if is_write and type(each).__name__ == "CopySlices":

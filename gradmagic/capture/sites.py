@@ -117,13 +117,12 @@ class Sites:
             elif kind is QUIET:
                 return None
             else:
-                frames.append(frame)
-                key += id(frame.f_code), frame.f_lasti
+                if len(frames) < _MAX_FRAMES:
+                    frames.append(frame)
+                    key += id(frame.f_code), frame.f_lasti
                 if frame is opener or kind is TOP:
                     break
             frame = frame.f_back
-        if len(frames) > _MAX_FRAMES:
-            frames, key = frames[:_MAX_FRAMES], key[: 2 * _MAX_FRAMES]
         if not frames:
             return None
         if via:

@@ -1,4 +1,4 @@
-"""Which record a live tensor stands for. Tensors, storages and nodes are never held."""
+"""Which record a live tensor stands for. The user's tensors and nodes are never held."""
 
 from __future__ import annotations
 
@@ -59,6 +59,7 @@ class Life(Struct, eq=False, weakref=True):
     entered: bool = False
     freed: bool = False
     saved_bytes: int = 0
+    stand_ins: tuple[Tensor, ...] = ()  # aliases of saved results, where torch does not show those
 
 
 class Memory(Struct, gc=False, eq=False):

@@ -16,6 +16,7 @@ from .private import Node
 from .tensors import Life, Memory, Ref, Tensors
 
 EVIDENCE_BUDGET = 64 * 2**20  # for the values that writes have replaced
+_STAND_IN = "_gradmagic_stand_in"
 _MAX_HAZARDS = 4  # recorded for each write, and for each saved tensor
 
 
@@ -273,7 +274,7 @@ def _compare_steps(
             right = [g if g is None else g.clone() for g in _as_tuple(node(*grads))]
         finally:
             for tensor, data, values in reversed(present):
-                _put(tensor, data if private.CAN_PEEK or tensor.is_leaf else values)
+                _put(tensor, values if _stands_in(tensor) else data)
     for bad, good in zip(wrong, right, strict=True):
         if bad is None or good is None or measure.readable(bad) is None:
             continue
@@ -289,11 +290,22 @@ def _compare_steps(
     return None
 
 
+def stand_in_for(result: Tensor) -> Tensor:
+    """An alias with the same version counter, and without the graph."""
+    alias = result.detach()
+    vars(alias)[_STAND_IN] = True
+    return alias
+
+
 def _put(tensor: Tensor, values: Any) -> None:
-    if private.CAN_PEEK or tensor.is_leaf:
-        tensor.data = values  # pointing it at other memory leaves the user's untouched
+    if _stands_in(tensor):
+        tensor.data.copy_(values)  # it only shares its memory with the saved tensor
     else:
-        tensor.data.copy_(values)  # it only stands in for the saved tensor, in the same memory
+        tensor.data = values  # pointing it at other memory leaves the user's untouched
+
+
+def _stands_in(tensor: Tensor) -> bool:
+    return _STAND_IN in vars(tensor)
 
 
 def _as_tuple(result: Tensor | Iterable[Tensor | None] | None) -> tuple[Tensor | None, ...]:
