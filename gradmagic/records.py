@@ -111,6 +111,7 @@ class Value(Struct, gc=False):
     infs: int = 0
     evidence: str = ""  # the inputs behind a NaN or inf that was born here
     custom: bool = False  # made by an autograd.Function
+    bad_from: int = 0  # the first result to get its NaN or inf, which may be from an update
 
     @property
     def size(self) -> int:
@@ -146,6 +147,7 @@ class Leaf(Struct, gc=False):
     updated: int = 0  # when an optimizer or a hand-written update last changed it
     update_site: int = NOWHERE
     cleared_at: int = NOWHERE  # where its last gradient was cleared
+    waived: int = 0  # a pass whose gradient was not copied, as the next iteration had begun
 
 
 class Pass(Struct, gc=False):
@@ -189,6 +191,7 @@ class Hazard(Struct, gc=False):
     outcome: Literal["pending", "raised", "wrong", "harmless", "dropped"] = "pending"
     wrong: str = ""
     right: str = ""
+    leaves: tuple[int, ...] = ()  # those that the wrong part of the gradient goes to
 
 
 class Write(Struct, gc=False):

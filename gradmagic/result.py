@@ -98,9 +98,12 @@ class Trace:
         norm = leaf.norm if leaf else backward.grads[value.id] if backward else None
         if norm is None:
             raise LookupError(f"{self._report.why(value.id).summary}.")
+        reason = f"the budget is {self._options.budget:g} MiB"
+        if leaf is not None and leaf.waived == leaf.last_pass:
+            reason = f"{flow.location(leaf.cleared_at)} cleared it, and no later pass reached it"
         raise LookupError(
-            f"The gradient of {name} (norm {number(norm)}) was not kept; the budget is "
-            f"{self._options.budget:g} MiB. Run again with --keep {name}, or keep=[{name!r}]."
+            f"The gradient of {name} (norm {number(norm)}) was not kept; {reason}. "
+            f"Run again with --keep {name}, or keep=[{name!r}]."
         )
 
     def why(self, name: str) -> Explanation:

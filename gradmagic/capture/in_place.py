@@ -8,9 +8,14 @@ from ..records import FROM_GRADIENT, NOWHERE, Value, Write
 from . import private
 from .call import Call
 from .context import Context
+from .ledger import mark
 from .tensors import Life, Memory
 
 _ZEROING = ("zero_", "_foreach_zero_")
+_SCALING = frozenset([
+    "mul_", "div_", "imul", "idiv", "itruediv", "clamp_", "_foreach_mul_", "_foreach_div_",
+    "_foreach_clamp_min_", "_foreach_clamp_max_", "_amp_foreach_non_finite_check_and_unscale_",
+])  # fmt: skip
 
 
 def record_write(
@@ -60,11 +65,14 @@ def pair_up(context: Context, call: Call, value: Value, index: int) -> None:
 
 def _write_to_gradient(context: Context, call: Call, target: Tensor, memory: Memory) -> None:
     leaf, spot = context.recording.leaves[memory.grad_of], call.where.spot
+    owner = context.tensors.tensor_of(leaf.id)
+    grad = target if owner is None else owner.grad
+    account = context.ledger.accounts.get(leaf.id)
     if _zeroes(call):
-        owner = context.tensors.tensor_of(leaf.id)
-        grad = target if owner is None else owner.grad
         if grad is None or target.numel() == grad.numel():
             context.ledger.cleared(leaf, spot.index, grad)
+    elif call.info.name in _SCALING and account is not None and account.cleared:
+        account.mark = mark(grad)  # zeros that were clipped are still no gradient
     elif not spot.via:
         context.ledger.edited(leaf, replaced=call.info.name == "copy_")
 

@@ -43,6 +43,8 @@ class LeafCopies:
                 self._opens_iteration[pair] = opens
             if self._opens_iteration[pair]:
                 del owed[leaf]
+                if (record := self._recording.leaves.get(leaf)) is not None:
+                    record.waived = record.last_pass
             else:
                 self.before_change(leaf)
 

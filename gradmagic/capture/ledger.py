@@ -27,6 +27,7 @@ class Account(Struct, gc=False):
     use: str = ""  # the strongest use since the last pass
     mark: tuple[int, int] = (0, 0)  # identity and version of .grad when it was last seen
     cleared: bool = False
+    opener: Pass | None = None  # the latest pass that added to a gradient which had done its job
 
 
 @dataclass(slots=True)
@@ -91,6 +92,8 @@ class Ledger:
         if account.passes and leaf.norm != 0:
             backward.carried[leaf.id] = account.use or "nothing"
             backward.carried_from[leaf.id] = account.passes[-1].id
+            if account.use not in ("", "read"):
+                account.opener = backward
         elif account.inherited:
             backward.carried[leaf.id] = "inherited"
         account.passes.append(backward)
@@ -104,6 +107,8 @@ class Ledger:
             account.use = how
             if how != "other step":
                 account.passes[-1].uses[leaf.id] = how
+                if how != "read" and account.opener is not None:
+                    account.opener.uses[leaf.id] = how
                 for backward in account.passes:
                     backward.used = True
 
@@ -131,6 +136,8 @@ class Ledger:
             if account is not None and (passes := account.passes):
                 account.use = passes[-1].uses[leaf.id] = "step"
                 latest[passes[-1].id] = passes[-1]
+                if account.opener is not None:
+                    account.opener.uses[leaf.id] = "step"
                 for backward in passes:
                     backward.used = True
         for backward in latest.values():

@@ -122,6 +122,7 @@ def _explain(
     if not inherited:  # tensors from outside are only looked at now
         for tensor, state in arguments:
             if tensor is not None and count(tensor, state):
+                state.bad_from = state.bad_from or value.id
                 _mark_sources(context, state)
         if any(tensor is None for tensor, _ in arguments):
             _mark_sources(context, value)
@@ -149,5 +150,6 @@ def _mark_sources(context: Context, value: Value) -> None:
         floating = [each for each in sources if each and each.dtype == value.dtype]
         if len(floating) != 1:
             return
-        floating[0].nans, floating[0].infs = value.nans, value.infs
-        value = floating[0]
+        source = floating[0]
+        source.nans, source.infs = value.nans, value.infs
+        source.bad_from, value = source.bad_from or value.id, source

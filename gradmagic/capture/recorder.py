@@ -116,6 +116,7 @@ class Recorder:
             context.leaf_copies.settle()
         with context.unseen():
             context.names.before_op(None)
+            self.recording.bindings.clear()  # those of a file that has ended are out of date
             context.names.scan(frames)
             self._note_ending(error)
             context.writes.settle(final=True)

@@ -237,6 +237,18 @@ class Tensors:
         entry = self.leaf_tensors.get(leaf)
         return entry() if entry is not None and entry.value.leaf == leaf else None
 
+    def leaves_behind(self, nodes: list[Node]) -> tuple[int, ...]:
+        stack, seen, found = list(nodes), {None}, set()
+        while stack:
+            if (node := stack.pop()) in seen:
+                continue
+            seen.add(node)
+            if type(node) is not private.AccumulateGrad:
+                stack += [child for child, _ in node.next_functions]
+            elif (entry := self.entries.get(id(node.variable))) is not None:
+                found.add(entry.value.leaf)
+        return tuple(sorted(found))
+
     def brings_results(self, written: Value) -> bool:
         """Whether a write stores something computed from other tensors that have a graph."""
         sources = (self.recording.values.get(each) for each in written.inputs)

@@ -148,9 +148,12 @@ class Writes:
         comparable = changed and all(saved.old is not None for saved, _ in changed)
         if comparable and not isinstance(node, private.CustomNode):
             difference = _compare_steps(node, changed, grads)
+            edges = [node.next_functions[index][0] for index in difference]
+            leaves = self._tensors.leaves_behind(edges)
             for hazard in (h for saved, _ in changed for h in saved.hazards or ()):
                 if difference:
-                    hazard.wrong, hazard.right = difference
+                    hazard.wrong, hazard.right = next(iter(difference.values()))
+                    hazard.leaves = leaves
                 elif not hazard.wrong:
                     hazard.outcome = "harmless"
 
@@ -263,8 +266,8 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 def _compare_steps(
     node: Node, changed: list[tuple[Saved, Tensor]], grads: tuple[Tensor, ...]
-) -> tuple[str, str] | None:
-    """Run the step on the present values and on the saved ones. None if they agree."""
+) -> dict[int, tuple[str, str]]:
+    """Run the step on the present values and on the saved ones. Gives the results that differ."""
     with torch.no_grad():
         wrong = [g if g is None else g.clone() for g in _as_tuple(node(*grads))]
         present = [(tensor, tensor.data, tensor.data.clone()) for _, tensor in changed]
@@ -275,19 +278,21 @@ def _compare_steps(
         finally:
             for tensor, data, values in reversed(present):
                 _put(tensor, values if _stands_in(tensor) else data)
-    for bad, good in zip(wrong, right, strict=True):
+    differing = {}
+    for index, (bad, good) in enumerate(zip(wrong, right, strict=True)):
         if bad is None or good is None or measure.readable(bad) is None:
             continue
         bad, good = bad.to_dense(), good.to_dense()
         if bad.shape != good.shape:
-            return measure.preview(bad), measure.preview(good)
+            differing[index] = measure.preview(bad), measure.preview(good)
+            continue
         # The copy may be laid out differently, and so round differently.
         noise = 8 * torch.finfo(good.dtype).eps * float(good.abs().nan_to_num(0, 0, 0).max())
         apart = ~torch.isclose(bad, good, rtol=0, atol=noise, equal_nan=True)
         if apart.any():
             positions = apart.reshape(-1).nonzero().reshape(-1)
-            return measure.preview(bad, positions), measure.preview(good, positions)
-    return None
+            differing[index] = measure.preview(bad, positions), measure.preview(good, positions)
+    return differing
 
 
 def stand_in_for(result: Tensor) -> Tensor:

@@ -88,6 +88,9 @@ class Flow:
     def inputs(self, value: Value) -> list[Value]:
         return self.known(value.inputs)
 
+    def nonfinite_inputs(self, value: Value) -> list[Value]:
+        return [v for v in self.inputs(value) if (v.nans or v.infs) and v.bad_from <= value.id]
+
     def consumers(self, value: Value) -> list[Value]:
         return self.known(self.graph.successors(value.id))
 
@@ -299,6 +302,12 @@ class Flow:
             return ""
         counters = f" ({backward.loop})" if backward.loop else ""
         return f" in iteration {backward.repeat:,}{counters}"
+
+    def since(self, backward: Pass) -> str:
+        """As `when`, for what holds from then to the end."""
+        when = self.when(backward)
+        is_last = all(each.site != backward.site or each.id <= backward.id for each in self.passes)
+        return when if is_last or not when else f" from{when.removeprefix(' in')} on"
 
 
 def outermost(path: str) -> str:

@@ -40,6 +40,7 @@ def leaf_rows(flow: Flow) -> list[GradRow]:
             key = (flow.name(leaf), leaf.site, flow.values[leaf.value].shape) if remade else leaf.id
             groups.setdefault(key, []).append(leaf)
     reasons, rows = _Reasons(flow), []
+    left = {x.id: group.backward for group in cuts.left_behind(flow) for x in group.leaves}
     for group in groups.values():
         leaf = max(group, key=lambda each: (bool(each.passes), each.id))
         value = flow.values[leaf.value]
@@ -49,6 +50,8 @@ def leaf_rows(flow: Flow) -> list[GradRow]:
             status, reason = "fine", "its gradient arrived out of sight and was applied"
         elif status != "fine":
             reason = reasons.of(value)
+        elif leaf.id in left:
+            reason = f"from an earlier pass: it gets none{flow.since(left[leaf.id])}"
         elif leaf.summed > 1 or leaf.inherited:
             status = f"sum of {leaf.summed + leaf.inherited} passes"
             reason = (

@@ -73,7 +73,7 @@ def nonfinite_trail(flow: Flow, end: Value) -> list[Value]:
     trail = [end]
     while True:
         here = trail[-1]
-        inputs = flow.inputs(here)
+        inputs = flow.nonfinite_inputs(here)
         bad = [v for v in inputs if v.nans] if here.nans else []
         bad = bad or [v for v in inputs if v.infs]
         if not bad:

@@ -6,6 +6,7 @@ import math
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..records import (
     EARLIER_GRAPH,
@@ -65,18 +66,32 @@ class _Why:
         flow, value, leaf = self.flow, self.value, self.leaf
         passes = [p for p in flow.passes if (leaf.id in p.leaves if leaf else value.id in p.grads)]
         if passes:
-            return self._reached(passes)
+            return self._cut_off_later(passes[-1]) or self._reached(passes)
         if not value.requires_grad:
             return self._no_graph()
         return self._not_reached()
 
+    def _cut_off_later(self, last: Pass) -> Explanation | None:
+        flow, leaf = self.flow, self.leaf
+        groups = (each for each in cuts.left_behind(flow) if leaf in each.leaves)
+        if leaf is None or (group := next(groups, None)) is None:
+            return None
+        reached = flow.downstream(self.starts)
+        root = next((each for each in group.backward.roots if each in reached), 0)
+        if not root:
+            return None
+        trail = flow.known(flow.path(reached, root)[::-1])
+        found = self._stopped(group.backward, trail, flow.since(group.backward))
+        latest = f"its last gradient had norm {number(leaf.norm)}{flow.when(last)}"
+        return replace(found, details=(latest,))
+
     def _reached(self, passes: list[Pass]) -> Explanation:
         flow, leaf, backward = self.flow, self.leaf, passes[-1]
         norms = [p.leaves[leaf.id] if leaf else p.grads[self.value.id] for p in passes]
-        if not math.isfinite(norms[-1]):  # later passes only inherit the first one's NaN
-            backward = next(
-                p for p, norm in zip(passes, norms, strict=True) if not math.isfinite(norm)
-            )
+        for each, norm in zip(reversed(passes), reversed(norms), strict=True):
+            if math.isfinite(norm):
+                break
+            backward = each  # the passes after it only inherit its NaN
         start = (trails.state_in(flow, backward, leaf) if leaf else None) or self.value
         trail = trails.main_trail(flow, backward, start)
         norm, when = norms[-1], flow.when(backward)
@@ -96,7 +111,9 @@ class _Why:
             if bad_loss:
                 trail = trails.nonfinite_trail(flow, bad_loss[0])
                 decisive, label = trail[0], "the first NaN or inf in forward"
-                summary += f": the loss is not finite, starting at {decisive.op}"
+                is_given = decisive.leaf or decisive.op == EXISTING
+                first = flow.mention(decisive) if is_given else decisive.op
+                summary += f": the loss is not finite, starting at {first}"
             elif found := trails.poisoning_trail(flow, backward, start):
                 decisive, label = found[-1], "its backward makes the NaN or inf"
                 summary += f": it is born in the backward of {decisive.op}"
@@ -163,8 +180,8 @@ class _Why:
             summary, last.site, self._lines(trail, None, last, "a dead end"), [], trail
         )
 
-    def _stopped(self, backward: Pass, trail: list[Value]) -> Explanation:
-        flow, none = self.flow, f"{self.subject} has no gradient"
+    def _stopped(self, backward: Pass, trail: list[Value], since: str = "") -> Explanation:
+        flow, none = self.flow, f"{self.subject} has no gradient{since}"
         connected = not flow.upstream(backward.roots, carries).keys().isdisjoint(self.starts)
         broken = [b for a, b in pairwise(trail) if severs(a, b)]
         if connected or not (broken or not trail[0].requires_grad):

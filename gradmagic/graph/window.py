@@ -14,6 +14,7 @@ FIRST_STEPS = 3
 LAST_STEPS = 4
 _MAX_PINNED = 48
 _MAX_NOVEL = 24
+_MAX_ENDS = 4  # steps in which some parameter had its last gradient
 
 
 def compact(
@@ -25,6 +26,11 @@ def compact(
     writes = [(write_rows.row_key(flow, write), write.step) for write in recording.writes]
     novel = set(dict(sorted(cuts + writes, key=lambda each: -each[1])).values())
     steps = {*range(FIRST_STEPS), *range(step - LAST_STEPS, step + 1), *sorted(novel)[:_MAX_NOVEL]}
+    last_passes = (
+        flow.pass_by_id.get(leaf.last_pass) for leaf in flow.leaves.values() if leaf.optimizers
+    )
+    ends = {each.step for each in last_passes if each and each.step < step - LAST_STEPS}
+    steps.update(sorted(ends)[-_MAX_ENDS:])
     for each in sorted(set(pinned))[:_MAX_PINNED]:
         steps.update((each - 1, each, each + 1))
 

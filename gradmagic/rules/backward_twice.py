@@ -30,12 +30,10 @@ def check(flow: Flow) -> Iterator[Claim]:
 
 def _after_failure(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Claim]:
     inside = flow.upstream(backward.roots, carries)
-    failed = flow.values.get(backward.failed_at)
-    earlier = (
-        flow.pass_by_id.get(failed.first_pass)
-        if failed and failed.first_pass < backward.id
-        else None
-    )
+    results = _results_of_its_op(flow, backward.failed_at)
+    failed = next((each for each in results if each.id in inside), None)
+    firsts = (each.first_pass for each in results if 0 < each.first_pass < backward.id)
+    earlier = flow.pass_by_id.get(next(firsts, 0))
     if MODIFIED in failure.message:
         stepped = any(
             hazard.entered == backward.id
@@ -46,10 +44,10 @@ def _after_failure(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Cla
         )
         if not stepped:
             return
-    if failed is None or earlier is None or failed.id not in inside:
+    if failed is None or earlier is None:
         untraced = [v for v in flow.known(inside) if v.op == EARLIER_GRAPH]
-        if _FREED in failure.message:
-            yield _from_before(flow, failure, backward, untraced[:1] or flow.known(backward.roots))
+        if _FREED in failure.message and untraced:
+            yield _from_before(flow, failure, backward, untraced)
         return
     path = flow.known(flow.path(inside, failed.id))
     # The carried tensor is the last one on the way that the earlier pass already knew.
@@ -72,6 +70,14 @@ def _after_failure(flow: Flow, failure: Failure, backward: Pass) -> Iterator[Cla
     claim = _claim(flow, backward, earlier, carried, path, "error", state)
     claim.failure = failure
     yield claim
+
+
+def _results_of_its_op(flow: Flow, node: int) -> list[Value]:
+    """They share their nodes, as the output and the state of an RNN do. The value comes first."""
+    if (value := flow.values.get(node)) is None:
+        return []
+    call = (value.site, value.step, value.op, value.inputs)
+    return [value, *(v for v in flow.values.values() if (v.site, v.step, v.op, v.inputs) == call)]
 
 
 def _outdated(flow: Flow, backward: Pass, old: list[Value]) -> Iterator[Claim]:

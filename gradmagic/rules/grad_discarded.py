@@ -11,6 +11,9 @@ from .base import Claim, Rule
 def check(flow: Flow) -> Iterator[Claim]:
     recording = flow.recording
     idle = {step.last_pass for step in recording.steps if not step.fresh}
+    by_site: dict[int, list[Pass]] = {}
+    for backward in flow.passes:
+        by_site.setdefault(backward.site, []).append(backward)
     for backward in flow.passes:
         if backward.used and backward.id not in idle:
             continue
@@ -24,14 +27,19 @@ def check(flow: Flow) -> Iterator[Claim]:
             continue
         optimizer = holders[-1]
         steps = [step for step in recording.steps if step.optimizer == optimizer.id]
-        empty = next((s for s in steps if s.last_pass == backward.id and not s.fresh), None)
+        own = [step for step in steps if step.last_pass == backward.id]
+        # Its gradients were applied, or it was meant for another optimizer, which got none.
+        if any(step.fresh for step in own) or (backward.id in idle and not own):
+            continue
+        empty = own[0] if own else None
         steps_first = bool(steps) and steps[0].id < backward.id and not optimizer.useful_steps
         if (backward.used and empty is None) or steps_first:  # that is the step's fault
             continue
         name = flow.mention_optimizer(optimizer)
         later = next((step for step in steps if step.id > backward.id), None)
         call = f"`{optimizer.name or 'optimizer'}.step()`"
-        repeated = sum(each.site == backward.site for each in flow.passes) > 1
+        siblings = by_site[backward.site]
+        is_habit = (len(siblings) > 1 or not later) and not _is_exception(siblings)
         if empty is not None:
             fix = "clear the gradients before backward, or after the step"
         elif later is not None:
@@ -39,8 +47,8 @@ def check(flow: Flow) -> Iterator[Claim]:
         else:
             fix = f"call {call} after backward"
         yield Claim(
-            # One pass on its own may be a warm-up or a trial run.
-            "error" if empty else "warning" if repeated or not later else "note",
+            # One pass on its own may be a warm-up, a trial run or a batch that is skipped.
+            "error" if empty else "warning" if is_habit else "note",
             f"the gradients of a backward pass are cleared before {name} has applied them",
             (backward.cleared_at, "throws them away"),
             fix,
@@ -52,6 +60,15 @@ def check(flow: Flow) -> Iterator[Claim]:
             nodes=backward.roots,
             also_explains=[("optimizer", optimizer.id)],
         )
+
+
+def _is_exception(passes: list[Pass]) -> bool:
+    """Whether this line's passes are, as a rule and up to the end, each one applied."""
+    in_a_row = any(
+        first.used and second.used and third.used and third.repeat == first.repeat + 2
+        for first, second, third in zip(passes, passes[1:], passes[2:], strict=False)
+    )
+    return in_a_row and sum(not each.used for each in passes[-4:]) < 2
 
 
 def _was_skipped(backward: Pass) -> bool:
@@ -68,7 +85,8 @@ RULE = Rule(
     it runs for every micro-batch of an accumulation, or `step` is missing.
 
     Leftovers of a pass that another optimizer has used, as in a GAN, are not reported. Neither is a
-    pass with NaN or inf gradients, which GradScaler skips.
+    pass with NaN or inf gradients, which GradScaler skips. A batch that is skipped now and then
+    is a note.
     """,
     bad="""
     model = nn.Linear(3, 1)

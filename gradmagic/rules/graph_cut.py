@@ -171,17 +171,25 @@ def _starved_leaves(flow: Flow) -> Iterator[Claim]:
 
 
 def _cut_later(flow: Flow) -> Iterator[Claim]:
-    """A branch that only some iterations take. A `detach` there may be a schedule."""
+    """A branch that only some iterations take. A `detach` there may be a schedule,
+    unless it leaves an optimizer with nothing to do.
+    """
     for group in cuts.left_behind(flow):
         waiting = {leaf.id for leaf in group.leaves}
         for cut in cuts.cuts_before(flow, group.backward.roots, through_cuts=False):
             behind = [leaf for leaf in cut.leaves if leaf.id in waiting]
             if behind and cut.copies_values and cut.value.cut != NO_CREATE_GRAPH:
-                when = flow.when(group.backward)
+                when = flow.since(group.backward)
                 consequence = f"{flow.mention_all(behind)} {gets(behind)} no gradient{when}"
-                is_new = cut.value.step >= group.backward.step and not cut.source.first_pass
-                severity: Severity = "warning" if is_new and not cut.is_explicit else "note"
-                yield _claim(flow, cut, group.backward, severity, consequence, behind)
+                is_new = cut.value.id > behind[0].last_pass and not cut.source.first_pass
+                held = group.optimizer.leaves if group.optimizer else ()
+                restarts = any(each.leaf for each in flow.known(cut.path[1:]))
+                may_be_meant = cut.is_explicit and (restarts or len(behind) != len(held))
+                severity: Severity = "warning" if is_new and not may_be_meant else "note"
+                claim = _claim(flow, cut, group.backward, severity, consequence, behind)
+                if group.optimizer and len(behind) == len(held):
+                    claim.also_explains = [*claim.also_explains, ("optimizer", group.optimizer.id)]
+                yield claim
                 break
 
 

@@ -28,6 +28,8 @@ def _claim(flow: Flow, write: Write, hazard: Hazard) -> Claim:
     backward = flow.pass_by_id.get(hazard.entered)
     leaves = [x for x in flow.leaves_behind([saver.id]) if not backward or x.id in backward.leaves]
     others = [leaf for leaf in leaves if flow.values[leaf.value].memory != target.memory] or leaves
+    if measured := _measured_as_wrong(flow, write):
+        others = flow.known_leaves(sorted(measured)) or others
     name = flow.name(others[0]) if len(others) == 1 else ""
     subject = (
         f"`{name}.grad`"
@@ -77,6 +79,12 @@ def _claim(flow: Flow, write: Write, hazard: Hazard) -> Claim:
         about=[("saver", saver.id)],
         also_explains=[("leaf", leaf.id) for leaf in leaves],
     )
+
+
+def _measured_as_wrong(flow: Flow, write: Write) -> set[int]:
+    """The leaves behind all the backward steps that this line has spoiled in the iteration."""
+    writes = (w for w in flow.recording.writes if (w.site, w.step) == (write.site, write.step))
+    return {leaf for each in writes for hazard in each.hazards for leaf in hazard.leaves}
 
 
 RULE = Rule(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..graph import trails
 from ..graph.flow import UNSEEN_OPS, Flow, how_many
-from ..records import Failure, Pass, Severity, Value
+from ..records import GIVEN, Failure, Pass, Severity, Value
 from .base import Claim, Line, Rule
 
 _ADVICE = {
@@ -107,6 +107,9 @@ def _claim(
                 "the weights are already ruined: initialise them again, and trace the training "
                 "from its start"
             )
+    elif origin.evidence == GIVEN:
+        message = f"{consequence}: `{origin.op}` is given {kind} as a constant"
+        at, fix = (origin.site, f"writes {kind}"), "keep those entries out of the loss altogether"
     else:
         message, at = (
             f"{consequence}: `{origin.op}` gives the first {kind}",

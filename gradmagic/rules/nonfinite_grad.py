@@ -71,7 +71,7 @@ def _is_overflow(flow: Flow, backward: Pass, origin: Value) -> bool:
 
 
 def _claim(flow: Flow, backward: Pass, trail: list[Value], subject: str, origin: Value) -> Claim:
-    hidden = [value for value in (origin, *flow.inputs(origin)) if value.nans or value.infs]
+    hidden = [origin] if origin.nans or origin.infs else flow.nonfinite_inputs(origin)
     evidence, before = backward.births.get(origin.id, ""), []
     fix = next((f for ops, f in _ADVICE.items() if origin.op.rstrip("_") in ops.split()), "")
     if any(value.dtype == "float16" for value in flow.inputs(origin)) and not fix:

@@ -17,6 +17,9 @@ def check(flow: Flow) -> Iterator[Claim]:
         following = flow.pass_after(step.id)
         reaches = following is not None and not set(optimizer.leaves).isdisjoint(following.leaves)
         earlier = flow.pass_by_id.get(step.last_pass)
+        # Backward has stopped for good: several steps up to the end follow the same pass.
+        ended = earlier is not None and following is None and steps[-1].id > step.id
+        stalled = ended and any(x.fresh and x.last_pass == step.last_pass for x in steps)
         if len(step.missing) < len(optimizer.leaves):
             reason, fix = (
                 "it applies the same gradients a second time",
@@ -28,6 +31,11 @@ def check(flow: Flow) -> Iterator[Claim]:
             reason, fix = (
                 "`autograd.grad` returns gradients and leaves `.grad` alone",
                 "call `backward()`, or assign the results to `.grad`",
+            )
+        elif stalled:
+            reason, fix = (
+                f"the last backward pass ran{flow.when(earlier) or ' before an earlier step'}",
+                "call `loss.backward()` before each step",
             )
         elif earlier is None:
             reason, fix = (
@@ -47,7 +55,7 @@ def check(flow: Flow) -> Iterator[Claim]:
         ]
         yield Claim(
             # An expert's optimizer may idle, and a scheduler's warm-up may take an empty step.
-            "note" if optimizer.useful_steps else "error",
+            "warning" if stalled else "note" if optimizer.useful_steps else "error",
             f"{name} has no new gradient to apply: {reason}",
             (step.site, "has nothing new to apply"),
             fix,
@@ -68,7 +76,8 @@ RULE = Rule(
     Every parameter of the optimizer has no gradient, so the step changes nothing and raises no
     error. `backward()` is missing, comes after the step, or is missing from an LBFGS closure.
 
-    If other steps of the same optimizer do have gradients, this is a note.
+    If other steps of the same optimizer do have gradients, this is a note, unless backward has
+    stopped for good.
     """,
     bad="""
     model = nn.Linear(3, 1)
