@@ -34,7 +34,7 @@ WAITING = "waiting\n"
 ON_GPU = workloads.DEVICE == "cuda"
 if ON_GPU:  # the other rows leave it idle most of the time
     WORKS.append("large_distilgpt2")
-    ROUNDS |= {"distilgpt2": 15, "large_distilgpt2": 9}
+    ROUNDS |= {"distilgpt2": 15, "large_distilgpt2": 3}
 
 
 def plain(run):
@@ -91,6 +91,11 @@ def time_work(work, *tools):
 
 
 def time_long_loop(*tools):
+    rounds = [long_loops(tools) for _ in range(1 if ON_GPU else 3)]
+    return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+
+
+def long_loops(tools):
     """One process for each tool. Only one of them runs at any time."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     children = {

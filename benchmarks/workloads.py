@@ -43,7 +43,7 @@ def tiny_ops(repeats=1000):
     return run
 
 
-def distilgpt2(batch=(4, 128)):
+def distilgpt2(batch=(4, 128), steps=1):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     if os.environ.get("HF_HUB_OFFLINE"):  # the same layers, with random weights
@@ -57,11 +57,11 @@ def distilgpt2(batch=(4, 128)):
     def loss_of(out):
         return F.cross_entropy(out.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
-    return training(model, optimizer, ids, loss_of, 1)
+    return training(model, optimizer, ids, loss_of, steps)
 
 
 def large_distilgpt2():
-    return distilgpt2((16, 512))
+    return distilgpt2((16, 512), steps=20)
 
 
 def training(model, optimizer, x, loss_of, steps, pause=None):

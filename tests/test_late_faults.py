@@ -244,3 +244,36 @@ def test_a_name_in_a_file_that_the_cell_runs_means_its_last_tensor(tmp_path):
     with gradmagic.trace() as trace:
         runpy.run_path(str(script))
     assert trace.grad("h").tolist() == [198, 198]
+
+
+def test_names_stay_right_when_a_function_ends_differently_later(model, optimizer):
+    def forward(x, step):
+        if step == STEPS - 1:
+            return model(x) * 3
+        return model(x)
+
+    with gradmagic.trace() as trace:
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            hidden = model[0](batch()[:, :4])
+            out = forward(hidden[:, :4], step)
+            hidden.retain_grad()
+            out.retain_grad()
+            out.square().mean().backward()
+            optimizer.step()
+    assert torch.equal(trace.grad("out"), out.grad)
+    assert torch.equal(trace.grad("hidden"), hidden.grad)
+
+
+def test_a_leaf_gradient_is_kept_as_backward_left_it(model, optimizer):
+    with gradmagic.trace() as trace:
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            model(batch()).square().mean().backward()
+            expected = [each.grad.clone() for each in model.parameters()]
+            model[0].weight.grad.data.mul_(2)
+            model[0].bias.grad.numpy()[:] = 7
+            nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            optimizer.step()
+    for (name, _), grad in zip(model.named_parameters(), expected, strict=True):
+        assert torch.equal(trace.grad(f"model.{name}"), grad)

@@ -69,7 +69,8 @@ class Ledger:
         if norm == 0:
             self.accounts[leaf] = Account()
 
-    def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None) -> None:
+    def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None, is_new: bool) -> None:
+        """A `.grad` that `is_new` can be reached only by reading it, which marks its memory."""
         number = leaf.id
         account = self.accounts.get(number)
         if account is None or not (account.passes or account.inherited):
@@ -82,10 +83,11 @@ class Ledger:
             leaf.updated = backward.id
             return
         account.mark = mark(grad)
-        if (memory := self._tensors.memory_of(grad)) is not None:
+        if is_new:
+            self._read_since_change.discard(number)
+        elif (memory := self._tensors.memory_of(grad)) is not None:
             memory.grad_of = number
-            was_read = self._read_since_change or self._references
-            if was_read and backward.leaves.get(number) != 0:
+            if backward.leaves.get(number) != 0:
                 self._changed(leaf, memory, backward.site, "adds to")
 
     def _add_pass(self, account: Account, backward: Pass, leaf: Leaf) -> None:

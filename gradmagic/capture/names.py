@@ -29,6 +29,7 @@ from .tensors import Entry, Tensors
 _MAX_NAMES = 8
 _MAX_ITEMS = 64  # of a longer container, half of this from each end
 _MISSES = 2  # look-ups in vain, after which an op inside a nested module is passed over
+_HITS = 16  # look-ups that all gave the same names, after which those are taken for granted
 _MAX_DEPTH = 3
 _MAX_OBJECTS = 5000
 _NOT_USER_NAMES = frozenset(["In", "Out", "exit", "quit", "get_ipython"])
@@ -120,12 +121,8 @@ class Names:
                 if not variables and not any(found) and result and passed_up:
                     for path in line.direct:
                         self._add(result, Name(".".join(path), line.scope, owner))
-            if result is not None and result.module and where is not None:
-                key = (result.module, result.op)
-                if result.names or len(where.modules) < 2 or where.spot.lines != spot.lines:
-                    spot.misses[key] = -math.inf  # it can be the last op of the statement
-                else:
-                    spot.misses[key] = spot.misses.get(key, 0) + 1
+            if result is not None and where is not None:
+                _learn(spot, result, where)
         if where is not None and id(frames[0]) != self._innermost:
             self._innermost = id(frames[0])
             line = where.spot.lines[0]
@@ -149,11 +146,17 @@ class Names:
                     suffix = f"[{index}]" if len(results) > 1 else ""
                     for name in names:
                         self._add(value, Name(name.text + suffix, name.scope, name.module))
-        is_inner = len(results) == 1 and spot.misses.get((module, results[0].op), 0) >= _MISSES
-        if spot.assigning and not is_inner:
+        if not spot.assigning:
+            return
+        result = results[0] if len(results) == 1 else None
+        key = (module, result.op if result else "")
+        usual, hits = spot.hits.get(key, ((), 0))
+        if result is not None and hits >= _HITS and not result.leaf:
+            result.names = usual
+        elif spot.misses.get(key, 0) < _MISSES:
             marks = [(id(frame), frame.f_lasti) for frame in where.frames]
             owner = self._user_module(where) if spot.via else module
-            self._last = spot, marks, owner, results[0] if len(results) == 1 else None
+            self._last = spot, marks, owner, result
             self._last_globals = where.frames[-1].f_globals
 
     def scan(self, frames: list[FrameType]) -> None:
@@ -352,6 +355,25 @@ class Names:
             value.names = (*value.names, name)
         if value.leaf and (leaf := self._recording.leaves.get(value.leaf)) is not None:
             leaf.names = value.names
+
+
+def _learn(spot: Spot, result: Value, following: Where) -> None:
+    """Note what looking up this op's result has given, to spare later iterations the work."""
+    key = (result.module, result.op)
+    names, hits = spot.hits.get(key, (result.names, 0))
+    # An item of a container has another name each time, and an unpacking also binds others.
+    is_plain = all(
+        line.targets == line.direct and all(len(path) == 1 for path in line.direct)
+        for line in spot.lines
+    )
+    is_hit = is_plain and names and names == result.names and not any("[" in n.text for n in names)
+    spot.hits[key] = names, hits + 1 if is_hit else -math.inf
+    if not result.module:
+        return
+    if result.names or len(following.modules) < 2 or following.spot.lines != spot.lines:
+        spot.misses[key] = -math.inf  # it can be the last op of the statement
+    else:
+        spot.misses[key] = spot.misses.get(key, 0) + 1
 
 
 def _continues(last: Spot, mark: tuple[int, int], where: Where) -> bool:

@@ -136,7 +136,7 @@ class RunningPass:
                 record.used = record.used or (not is_plain and private.has_user_hooks(tensor))
         context.pending.fetch()
         for leaf, grad in reached:
-            context.ledger.after_pass(record, leaf, grad)
+            context.ledger.after_pass(record, leaf, grad, leaf.id in self._plain)
             self.leaf_left(leaf, grad, leaf.summed > 1 or leaf.inherited)
         context.pending.fetch()
 

@@ -71,7 +71,9 @@ class Spot:
     via: str
     exact: bool  # the source alone tells that the op's result is what the statement binds
     assigning: tuple[int, ...]  # frames whose statement binds a name that has to be looked up
-    misses: dict[tuple[str, str], float] = field(default_factory=dict)  # by module path and op
+    # By module path and op: look-ups in vain, and the names that look-ups gave and how often.
+    misses: dict[tuple[str, str], float] = field(default_factory=dict)
+    hits: dict[tuple[str, str], tuple[tuple[Name, ...], float]] = field(default_factory=dict)
     names: dict[str, tuple[Name, ...]] = field(default_factory=dict)  # by module path
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..records import Recording
@@ -22,7 +22,7 @@ def compact(
 ) -> None:
     """Keep the first and last steps, the `pinned` ones, and the first with each cut or write."""
     recording = flow.recording
-    cuts = [(key, v.step) for v in flow.values.values() if (key := detach_rows.row_key(flow, v))]
+    cuts = _cuts(flow)
     writes = [(write_rows.row_key(flow, write), write.step) for write in recording.writes]
     novel = set(dict(sorted(cuts + writes, key=lambda each: -each[1])).values())
     steps = {*range(FIRST_STEPS), *range(step - LAST_STEPS, step + 1), *sorted(novel)[:_MAX_NOVEL]}
@@ -49,16 +49,22 @@ def compact(
     _drop_optimizers(recording)
     _drop_values(recording, steps, live_leaves, needed)
 
-    left = Counter(key for v in flow.values.values() if (key := detach_rows.row_key(flow, v)))
+    left = Counter(key for key, _ in _cuts(flow))
     _tally(recording.dropped_cuts, Counter(key for key, _ in cuts) - left)
     gone = results - _results_by_step(flow)
-    _tally(recording.dropped_results, Counter(gradient_rows.row_key(*each[1:]) for each in gone))
+    rows = Counter(each[1:] for each in gone)
+    _tally(recording.dropped_results, {gradient_rows.row_key(*row): n for row, n in rows.items()})
     _tally(recording.dropped_writes, Counter(key for key, each in writes if each not in steps))
 
 
+def _cuts(flow: Flow) -> list[tuple[str, int]]:
+    values = flow.values.values()
+    return [(key, v.step) for v in values if v.cut and (key := detach_rows.row_key(flow, v))]
+
+
 def _results_by_step(flow: Flow) -> set[tuple[int, int, str, str]]:
-    nonleaves = (v for v in flow.values.values() if v.requires_grad and not v.leaf)
-    return {(value.step, value.site, value.op, value.module) for value in nonleaves}
+    values = flow.values.values()
+    return {(v.step, v.site, v.op, v.module) for v in values if v.requires_grad and not v.leaf}
 
 
 def drop_unused(flow: Flow, live: Iterable[int]) -> None:
@@ -93,7 +99,7 @@ def _cited(recording: Recording) -> set[int]:
     return cited
 
 
-def _tally(totals: dict[str, int], more: Counter[str]) -> None:
+def _tally(totals: dict[str, int], more: Mapping[str, int]) -> None:
     for key, repeats in more.items():
         totals[key] = totals.get(key, 0) + repeats
 

@@ -171,9 +171,7 @@ def _starved_leaves(flow: Flow) -> Iterator[Claim]:
 
 
 def _cut_later(flow: Flow) -> Iterator[Claim]:
-    """A branch that only some iterations take. A `detach` there may be a schedule,
-    unless it leaves an optimizer with nothing to do.
-    """
+    """A `detach` in later iterations may be a schedule, unless it idles a whole optimizer."""
     for group in cuts.left_behind(flow):
         waiting = {leaf.id for leaf in group.leaves}
         for cut in cuts.cuts_before(flow, group.backward.roots, through_cuts=False):
