@@ -84,6 +84,15 @@ def forward_and_backward(op, arguments, retain):
     return state, error, result
 
 
+@pytest.fixture
+def repeatable(op):
+    """lstsq's gelsy driver reads uninitialised memory, which deterministic mode fills."""
+    torch.use_deterministic_algorithms(op.name == "linalg.lstsq", warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("repeatable")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=name_of)
 def test_traced_equals_untraced_and_grad_equals_retain_grad(op):
