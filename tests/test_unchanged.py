@@ -28,6 +28,7 @@ PATCHED = [
     nn.Module, nn.Parameter, nn.MultiheadAttention, nn.TransformerEncoder,
     nn.TransformerEncoderLayer, torch.Tensor, torch.optim.Optimizer, torch.inference_mode,
     type(torch.autograd.Variable), torch.autograd.Function, private.function_base(),
+    torch.cuda.CUDAGraph, torch.autograd.profiler.record_function,
 ]  # fmt: skip
 
 

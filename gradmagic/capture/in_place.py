@@ -8,7 +8,6 @@ from ..records import FROM_GRADIENT, NOWHERE, Value, Write
 from . import private
 from .call import Call
 from .context import Context
-from .ledger import mark
 from .tensors import Life, Memory
 
 _ZEROING = ("zero_", "_foreach_zero_")
@@ -67,12 +66,11 @@ def _write_to_gradient(context: Context, call: Call, target: Tensor, memory: Mem
     leaf, spot = context.recording.leaves[memory.grad_of], call.where.spot
     owner = context.tensors.tensor_of(leaf.id)
     grad = target if owner is None else owner.grad
-    account = context.ledger.accounts.get(leaf.id)
     if _zeroes(call):
         if grad is None or target.numel() == grad.numel():
             context.ledger.cleared(leaf, spot.index, grad)
-    elif call.info.name in _SCALING and account is not None and account.cleared:
-        account.mark = mark(grad)  # zeros that were clipped are still no gradient
+    elif call.info.name in _SCALING and context.ledger.is_cleared(leaf):
+        context.ledger.still_cleared(leaf, grad)  # zeros that were clipped are still no gradient
     elif not spot.via:
         context.ledger.edited(leaf, replaced=call.info.name == "copy_")
 

@@ -162,6 +162,13 @@ class Ledger:
             if leaf.norm and (memory := self._tensors.memory_of(grad)):
                 self._changed(leaf, memory, site, "zeroes")
 
+    def is_cleared(self, leaf: Leaf) -> bool:
+        account = self.accounts.get(leaf.id)
+        return account is not None and account.cleared
+
+    def still_cleared(self, leaf: Leaf, grad: Tensor | None) -> None:
+        self.accounts[leaf.id].mark = mark(grad)
+
     def _held(self, backward: Pass) -> bool:
         leaf = self._recording.leaves.get(backward.cleared_leaf)
         return leaf is not None and bool(leaf.optimizers)

@@ -1,16 +1,13 @@
 """Gives tensors, modules and optimizers the names that the user has for them.
 
 A name is read from the user's variables, or from the source where the op's result is assigned
-as it is. None of the user's code runs: no property, no `__getattr__`, no `__getitem__`.
+as it is.
 """
 
 from __future__ import annotations
 
 import collections
-import itertools
 import math
-import sys
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -25,19 +22,14 @@ from . import private, syntax
 from .frames import read_locals
 from .sites import Sites, Spot, Where
 from .tensors import Entry, Tensors
+from .variables import MAX_ITEMS, Variables, attributes_of, is_a, search, worth_a_look
 
 _MAX_NAMES = 8
-_MAX_ITEMS = 64  # of a longer container, half of this from each end
 _MISSES = 2  # look-ups in vain, after which an op inside a nested module is passed over
 _HITS = 16  # look-ups that all gave the same names, after which those are taken for granted
 _MAX_DEPTH = 3
 _MAX_OBJECTS = 5000
-_NOT_USER_NAMES = frozenset(["In", "Out", "exit", "quit", "get_ipython"])
-_SEQUENCES = (list, tuple, collections.deque)
-_NEVER_SEARCHED = (type, types.ModuleType, types.FunctionType, str, int, float, type(None))
 _MODULE_INTERNALS = frozenset(vars(Module()))
-
-Variables = list[tuple[str, Any]]
 
 
 class Names:
@@ -142,7 +134,7 @@ class Names:
             if len(results) == 1 and not results[0].names and not results[0].leaf:
                 results[0].names = names
             else:
-                for index, value in enumerate(results[:_MAX_ITEMS]):
+                for index, value in enumerate(results[:MAX_ITEMS]):
                     suffix = f"[{index}]" if len(results) > 1 else ""
                     for name in names:
                         self._add(value, Name(name.text + suffix, name.scope, name.module))
@@ -165,15 +157,15 @@ class Names:
         budget = iter(range(_MAX_OBJECTS))
         for scope, variables in self._scopes(frames):
             for text, item in variables:
-                if _is(item, Tensor):
+                if is_a(item, Tensor):
                     entry = self._tensors.entries.get(id(item))
                     if entry is not None:
                         self._add(entry.value, Name(text, scope))
                         if not scope:
                             self._recording.bindings[text] = entry.value.id
                 else:
-                    for path, found in self._search(item, text, _MAX_DEPTH, budget):
-                        if _is(found, Module):
+                    for path, found in search(item, text, _MAX_DEPTH, budget):
+                        if is_a(found, Module):
                             modules.append((found, path, scope))
                         else:
                             self._name_object(found, path, scope)
@@ -190,14 +182,14 @@ class Names:
         budget = iter(range(_MAX_OBJECTS))
         for _, variables in self._scopes(frames):
             for text, item in variables:
-                yield from self._search(item, text, _MAX_DEPTH, budget)
+                yield from search(item, text, _MAX_DEPTH, budget)
 
     def _scopes(self, frames: list[FrameType]) -> Iterator[tuple[str, Variables]]:
         for frame in reversed(frames):
-            yield self._sites.scope_of(frame), _worth_a_look(read_locals(frame))
+            yield self._sites.scope_of(frame), worth_a_look(read_locals(frame))
         if frames and frames[-1].f_code.co_name != "<module>":
             shadowed = read_locals(frames[-1])
-            found = _worth_a_look(frames[-1].f_globals)
+            found = worth_a_look(frames[-1].f_globals)
             yield "", [(text, item) for text, item in found if text not in shadowed]
 
     def _user_module(self, where: Where) -> str:
@@ -218,16 +210,16 @@ class Names:
 
     def _name_path(self, path: tuple[str, ...], variables: Any, scope: str, module: str) -> bool:
         item, text = variables.get(path[0]), path[0]
-        if len(path) > 1 and _is(item, Module) and (known := self._path_of(item)):
+        if len(path) > 1 and is_a(item, Module) and (known := self._path_of(item)):
             text, scope, module = known, "", ""
         for attribute in path[1:]:
-            item, text = _attributes(item).get(attribute), f"{text}.{attribute}"
-        if _is(item, Tensor):
+            item, text = attributes_of(item).get(attribute), f"{text}.{attribute}"
+        if is_a(item, Tensor):
             found: Any = [(text, item)]
-        elif _is(item, Module):
+        elif is_a(item, Module):
             return False
         else:
-            found = self._search(item, text, 2, iter(range(_MAX_ITEMS)))
+            found = search(item, text, 2, iter(range(MAX_ITEMS)))
         named = False
         for text, each in found:
             if (entry := self._tensors.entries.get(id(each))) is not None:
@@ -235,48 +227,8 @@ class Names:
                 named = True
         return named
 
-    def _search(
-        self, item: Any, text: str, depth: int, budget: Iterator[int]
-    ) -> Iterator[tuple[str, Any]]:
-        kind = type(item)
-        if issubclass(kind, _NEVER_SEARCHED):
-            return
-        if issubclass(kind, (Tensor, Module, torch.optim.Optimizer)) or kind.__name__ == "ndarray":
-            yield text, item
-        elif depth and next(budget, None) is not None:
-            for suffix, member in self._members(item):
-                if not issubclass(type(member), _NEVER_SEARCHED):
-                    yield from self._search(member, text + suffix, depth - 1, budget)
-
-    def _members(self, item: Any) -> Iterator[tuple[str, Any]]:
-        kind = type(item)
-        if issubclass(kind, dict):
-            attributes = _attributes(item)
-            for index, (key, member) in enumerate(itertools.islice(dict.items(item), _MAX_ITEMS)):
-                if type(key) is str and key in attributes:
-                    yield f".{key}", member
-                else:
-                    yield (f"[{key!r}]" if type(key) in (str, int) else f"[#{index}]"), member
-        elif issubclass(kind, _SEQUENCES):
-            base: Any = next(each for each in _SEQUENCES if issubclass(kind, each))
-            size, half = base.__len__(item), _MAX_ITEMS // 2
-            for index in itertools.chain(
-                range(min(size, half)), range(max(half, size - half), size)
-            ):
-                yield f"[{index}]", base.__getitem__(item, index)
-        elif kind is types.SimpleNamespace or self._is_users_class(kind):
-            for key, member in list(_attributes(item).items()):
-                yield f".{key}", member
-
-    def _is_users_class(self, kind: type) -> bool:
-        file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__") or ""
-        return kind.__module__ == "__main__" or (
-            kind.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "gradmagic")
-            and "-packages" not in file
-        )
-
     def _name_object(self, item: Any, text: str, scope: str) -> None:
-        if _is(item, torch.optim.Optimizer):
+        if is_a(item, torch.optim.Optimizer):
             if self.on_optimizer is not None:
                 self.on_optimizer(item, text)
         elif (entry := self._tensors.entries.get(id(item))) is not None:
@@ -302,16 +254,16 @@ class Names:
             ]
             for key in vars(module).keys() - _MODULE_INTERNALS:
                 if not key.startswith("_"):
-                    found = self._search(vars(module)[key], f"{path}.{key}", 2, iter(range(200)))
+                    found = search(vars(module)[key], f"{path}.{key}", 2, iter(range(200)))
                     members += [(each, member, False) for each, member in found]
             for each, member, is_registered in members:
-                if _is(member, Module):
+                if is_a(member, Module):
                     if id(member) not in seen:
                         seen.add(id(member))
                         # Registered children go first: a list may only repeat them.
                         add = queue.appendleft if is_registered else queue.append
                         add((member, each, is_registered))
-                elif _is(member, Tensor):
+                elif is_a(member, Tensor):
                     self._name_member(member, each, False, False)
                 elif member is not None:
                     self._name_object(member, each, scope)
@@ -325,7 +277,7 @@ class Names:
 
     def _name_member(self, tensor: Tensor, text: str, registered: bool, ran: bool) -> None:
         entry = self._tensors.entries.get(id(tensor))
-        if entry is None and ran and _is(tensor, torch.nn.Parameter):
+        if entry is None and ran and is_a(tensor, torch.nn.Parameter):
             entry = self._tensors.entry(tensor, NOWHERE)
         if entry is not None:
             self._add(entry.value, Name(text))
@@ -385,36 +337,6 @@ def _continues(last: Spot, mark: tuple[int, int], where: Where) -> bool:
         and id(where.frames[0]) == mark[0]
         and any(node is now.node for node in syntax.ancestors(before.node))
     )
-
-
-def _is(item: Any, kind: type) -> bool:
-    return issubclass(type(item), kind)  # isinstance would ask a proxy object for its __class__
-
-
-def _worth_a_look(variables: dict[str, Any]) -> Variables:
-    return [
-        (text, item)
-        for text, item in list(variables.items())
-        if not issubclass(type(item), _NEVER_SEARCHED) and _is_user_name(text)
-    ]
-
-
-def _is_user_name(text: Any) -> bool:
-    """IPython's own variables hold earlier results under names such as `_` and `_12`."""
-    if type(text) is not str or text in _NOT_USER_NAMES or text.startswith(("__", "@", ".")):
-        return False
-    return not (text[0] == "_" and (text[1:].lstrip("i").isdigit() or len(text) <= 3))
-
-
-def _attributes(item: Any) -> dict[str, Any]:
-    try:
-        attributes: dict[str, Any] = object.__getattribute__(item, "__dict__")
-    except AttributeError:
-        return {}
-    if _is(item, Module):
-        children, parameters, buffers = (dict(x.items()) for x in private.module_members(item))
-        return {**attributes, **children, **parameters, **buffers}
-    return attributes
 
 
 def _size(module: Module) -> int:

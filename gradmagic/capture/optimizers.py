@@ -100,10 +100,9 @@ class Optimizers:
             )
             for leaf, entry in self._updated:
                 leaf.updated, leaf.update_site = write.id, step.site
-                write.target, memory = leaf.value, entry.memory
-                is_saved = memory is not None and (memory.saves or memory.spoiled)
-                if is_saved and (tensor := entry()) is not None:
-                    self._context.writes.after(write, tensor, memory)
+                write.target = leaf.value
+                if (tensor := entry()) is not None:
+                    self._context.writes.after(write, tensor, entry.memory)
             if write.target:
                 self._recording.writes.append(write)
             self._context.step_is_over = True
@@ -175,8 +174,7 @@ class Optimizers:
         updated = self._updated = []
         for leaf, tensor in leaves:
             entry = entries[id(tensor)]
-            if entry.memory is not None and entry.memory.saves:
-                context.writes.before(tensor, entry.memory, trusted)
+            context.writes.before(tensor, entry.memory, trusted)
             if leaf.id not in skipped:
                 updated.append((leaf, entry))
 

@@ -47,9 +47,9 @@ class RunningPass:
         steps = StepHooks(context, record, handles)
         self._held += roots  # the node of a leaf that is its own root lives only while it is held
         # A node cannot be rid of a shared hook, only silenced, so a graph that stays gets none.
-        if shared is None or record.retain_graph or record.wrt:
+        if record.retain_graph or record.wrt:
             shared = None
-        else:
+        if shared is not None:
             handles.append(shared)
             shared.renew(self._first_output_got)
         stack, seen, runs_python = list(roots), {None, *roots}, False

@@ -60,7 +60,7 @@ def poisoning_trail(flow: Flow, backward: Pass, start: Value) -> list[Value]:
     reached = flow.downstream([start.id], follow)
     clean = [n for n in reached if n != start.id and math.isfinite(backward.grads[n])]
     seen = [n for n in clean if n in backward.births]
-    # Off the CPU no step is looked into: take the last one, which ran first.
+    # Only steps with a singular slope are looked into: else take the last one, which ran first.
     suspects = [n for n in clean if flow.values[n].op not in _NEVER_POISON] or clean
     return flow.known(flow.path(reached, max(seen or suspects, default=0))[::-1])
 

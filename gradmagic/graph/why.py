@@ -76,11 +76,8 @@ class _Why:
         groups = (each for each in cuts.left_behind(flow) if leaf in each.leaves)
         if leaf is None or (group := next(groups, None)) is None:
             return None
-        reached = flow.downstream(self.starts)
-        root = next((each for each in group.backward.roots if each in reached), 0)
-        if not root:
+        if not (trail := self._trail_to_loss(flow.downstream(self.starts), group.backward)):
             return None
-        trail = flow.known(flow.path(reached, root)[::-1])
         found = self._stopped(group.backward, trail, flow.since(group.backward))
         latest = f"its last gradient had norm {number(leaf.norm)}{flow.when(last)}"
         return replace(found, details=(latest,))
@@ -157,9 +154,8 @@ class _Why:
             return self._result(f"{none}: no backward pass ran", value.site, [], [], [value])
         reached = flow.downstream(self.starts)
         for backward in reversed(flow.passes):
-            root = next((each for each in backward.roots if each in reached), 0)
-            if root:
-                return self._stopped(backward, flow.known(flow.path(reached, root)[::-1]))
+            if trail := self._trail_to_loss(reached, backward):
+                return self._stopped(backward, trail)
         backward = flow.pass_after(value.id) or flow.passes[-1]
         if self.leaf and (cut := cuts.only_way_out(flow, [self.leaf], backward)):
             summary = f"{none}: its only way out is {cut.value.cut}, which drops the graph"
@@ -179,6 +175,10 @@ class _Why:
         return self._result(
             summary, last.site, self._lines(trail, None, last, "a dead end"), [], trail
         )
+
+    def _trail_to_loss(self, reached: dict[int, int], backward: Pass) -> list[Value]:
+        root = next((each for each in backward.roots if each in reached), 0)
+        return self.flow.known(self.flow.path(reached, root)[::-1])
 
     def _stopped(self, backward: Pass, trail: list[Value], since: str = "") -> Explanation:
         flow, none = self.flow, f"{self.subject} has no gradient{since}"
