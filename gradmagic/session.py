@@ -122,9 +122,7 @@ class Session:
         self._found = [each.finding for each in judged.reported]
         pinned = [step for each in judged.diagnosis.problems for step in each.steps]
         pinned += [each.step for each in judged.diagnosis.flow.passes[: window.FIRST_STEPS]]
-        window.compact(
-            flow, step, pinned, recorder.live_leaves(), recorder.journal.kept.gradients()
-        )
+        window.compact(flow, step, pinned, recorder.live_leaves(), recorder.journal.kept.present())
         recorder.forget_dropped()
         self._window = step, len(self.recording.values)
 

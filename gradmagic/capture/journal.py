@@ -84,9 +84,7 @@ class Journal:
 
     def unseen(self) -> _Unseen:
         """Do our own work: out of sight of the user's modes, and never failing their code."""
-        return _Unseen(
-            self, private.no_modes() if private.must_hide() else private.no_function_modes()
-        )
+        return _Unseen(self, private.hiding()())
 
     def failure(
         self, error: BaseException, site: int, op: str, subjects: list[Value], backward: int = 0
@@ -116,6 +114,7 @@ class _Unseen(Struct):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self.guard.__exit__(None, None, None)
-        if isinstance(error, Exception):
-            self.journal.fault(error)
-        return isinstance(error, Exception)
+        if error is None or not isinstance(error, Exception):
+            return False
+        self.journal.fault(error)
+        return True

@@ -15,13 +15,7 @@ from .intercept.interception import Interception
 from .journal import Journal, Settings
 from .pytorch import anchors, private
 from .pytorch.ops import OpInfo, Role
-from .pytorch.private import (
-    in_functorch,
-    in_jit_trace,
-    must_hide,
-    no_function_modes,
-    no_modes,
-)
+from .pytorch.private import hiding, in_functorch, in_jit_trace, no_modes
 from .tensors.call import Call
 from .tensors.identity import tensors_in
 from .watch import ending, piles
@@ -62,7 +56,7 @@ class Recorder:
         probes, self._updates, self._modes = Probes(journal), Updates(journal), Modes(journal)
         self.episodes = Episodes(journal, probes)
         forward = self._forward = Forward(journal, probes, self._updates, self._begin_step)
-        self._echoes = forward.echoes
+        self._echoes, self._echoed = forward.echoes, journal.tensors.echoes
         attributes = self._attributes = Attributes(journal, forward)
         backward = self._backward = Backward(
             journal, forward, attributes, probes, self.episodes.begin_round
@@ -190,40 +184,33 @@ class Recorder:
     def live_leaves(self) -> set[int]:
         return {n for n, entry in self.journal.tensors.leaf_tensors.items() if entry() is not None}
 
-    def before(self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        if not self.watching:
-            return None
+    def before(
+        self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType,
+        may_echo: bool = True,
+    ) -> Any:  # fmt: skip
         role = info.role
-        if self.optimizers.inside and self.optimizers.is_inside(frame):
-            if not self.journal.sites.is_user(frame.f_code):
-                return None
-            if role is not Role.GET_GRAD:  # the user's own optimizer may keep a .grad
-                with self.journal.unseen():
-                    self._attributes.note_gradient_use(args, frame)
-                return None
-        if role is not _OP and frame.f_code.co_name == "zero_grad" and role in _CLEARING:
-            if role is Role.SET_GRAD:
-                with self.journal.unseen():
-                    self._attributes.zero_grad(args[0], frame)
+        if not self.watching or (
+            (self.optimizers.inside or role is not _OP) and self._is_routine(role, args, frame)
+        ):
             return None
         try:
-            is_hidden, key = in_functorch() or in_jit_trace() or self._captured is not None, None
-            if info.may_echo and not (is_hidden or is_grad_enabled()):
-                key = self._echoes.key(info, args, kwargs, frame, self._forward.no_grad_site)
-                if (original := self._echoes.originals.get(key)) is not None:
+            key = None
+            if may_echo and info.may_echo and self._captured is None:
+                if not is_grad_enabled():
+                    key = self._echoes.key(info, args, kwargs, frame, self._forward.no_grad_site)
+                elif self._echoed and args and id(args[0]) in self._echoed:
+                    key = self._echoes.key(info, args, kwargs, frame, None)
+                if key and (original := self._echoes.originals.get(key)):
                     if self.journal.names.last is not None:
                         with self.journal.unseen():
                             self.journal.names.before_op(self.journal.sites.locate(frame))
-                    return Repeat(original, (info, func, args, kwargs, frame))
-            self._hidden = no_modes if must_hide() else no_function_modes
+                    return Repeat(original, info, func, args, kwargs, frame)
+            self._hidden = hiding()
             with self._hidden():
-                if is_hidden:
+                if self._captured is not None or in_functorch() or in_jit_trace():
                     return self._note_hidden(args, kwargs)
                 if role is _OP:
-                    call = self._forward.begin(info, func, args, kwargs, frame)
-                    if key is not None and call is not None:
-                        call.repeats_as = key
-                    return call
+                    return self._forward.begin(info, func, args, kwargs, frame, key)
                 if role is Role.GRAD_MODE:
                     return self._attributes.grad_mode_is_set(args[0], frame)
                 begin: Callable[..., Call | None] = self._begin.get(role) or self._forward.begin
@@ -232,6 +219,22 @@ class Recorder:
             self._backward.abandon()
             self.journal.fault(error)
             return None
+
+    def _is_routine(self, role: Role, args: Any, frame: FrameType) -> bool:
+        """The inside of a `step` or a `zero_grad` is not recorded call by call."""
+        if self.optimizers.inside and self.optimizers.is_inside(frame):
+            if not self.journal.sites.is_user(frame.f_code):
+                return True
+            if role is not Role.GET_GRAD:  # the user's own optimizer may keep a .grad
+                with self.journal.unseen():
+                    self._attributes.note_gradient_use(args, frame)
+                return True
+        if role in _CLEARING and frame.f_code.co_name == "zero_grad":
+            if role is Role.SET_GRAD:
+                with self.journal.unseen():
+                    self._attributes.zero_grad(args[0], frame)
+            return True
+        return False
 
     def _begin_grad_read(
         self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType
@@ -257,10 +260,10 @@ class Recorder:
             with self.journal.unseen():
                 self._glances.pass_was_watched(self.recording.passes[-1])
 
-    def _in_full(self, repeat: Repeat) -> Call | None:
-        self._hidden = no_modes if must_hide() else no_function_modes
-        with self._hidden():
-            return self._forward.begin(*repeat.given)
+    def _in_full(self, repeat: Repeat) -> Any:
+        return self.before(
+            repeat.info, repeat.func, repeat.args, repeat.kwargs, repeat.frame, False
+        )
 
     def _make_room(self, site: int) -> None:
         journal, recording = self.journal, self.recording

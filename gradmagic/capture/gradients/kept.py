@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
-from ..pytorch import measure, private
+from ...records import Value
+from ..pytorch import measure, private, raw
 
 DEFAULT_BUDGET = 256 * 2**20
 
 
-@dataclass(eq=False, slots=True)
-class _Copy:
-    tensor: Tensor
-    size: int
+class _Copy(Struct, gc=False, eq=False):
+    content: Tensor | bytes = b""  # empty if there was no room, or nothing to read
+    shape: tuple[int, ...] = ()  # of the bytes
+    size: int = 0
     slots: int = 0
     current: bool = True
 
@@ -32,9 +33,29 @@ class Kept:
         self._slots: dict[Hashable, int] = {}
 
     def store(self, key: int, slots: Iterable[Hashable], gradient: Tensor, forced: bool) -> None:
+        copy, data = self._claim(key, slots), measure.readable(gradient)
+        if data is None or not self._has_room(copy, data.nbytes, forced):
+            copy.content = b""
+            return
+        source = gradient if gradient.layout is not torch.strided else data
+        if source.requires_grad or private.in_forward_ad():
+            source = source.detach()
+        if isinstance(copy.content, Tensor) and _fits(copy.content, source):
+            copy.content.copy_(source)  # a long loop then allocates nothing
+        else:
+            copy.content = source.resolve_conj().clone()
+
+    def store_floats(
+        self, value: Value, slots: Iterable[Hashable], floats: bytes, forced: bool
+    ) -> None:
+        copy = self._claim(value.id, slots)
+        copy.content = floats if self._has_room(copy, len(floats), forced) else b""
+        copy.shape = value.shape
+
+    def _claim(self, key: int, slots: Iterable[Hashable]) -> _Copy:
         copy = self._copies.get(key)
         if copy is None:
-            copy = self._copies[key] = _Copy(_NOTHING, 0)
+            copy = self._copies[key] = _Copy()
         for slot in slots:
             holder = self._slots.get(slot)
             if holder != key:
@@ -42,21 +63,16 @@ class Kept:
                 copy.slots += 1
                 if holder is not None:
                     self._leave(holder, copy)
-        data = measure.readable(gradient)
-        size = 0 if data is None else data.nbytes
         self.used -= copy.size
-        if data is None or (not forced and self.used + size > self.budget):
-            copy.tensor, copy.size = _NOTHING, 0
-            return
-        source = gradient if gradient.layout is not torch.strided else data
-        if source.requires_grad or private.in_forward_ad():
-            source = source.detach()
-        if _fits(copy.tensor, source):
-            copy.tensor.copy_(source)  # a long loop then allocates nothing
-        else:
-            copy.tensor = source.resolve_conj().clone()
-        copy.size, copy.current = 0 if forced else size, True
-        self.used += copy.size
+        copy.size, copy.current = 0, True
+        return copy
+
+    def _has_room(self, copy: _Copy, size: int, forced: bool) -> bool:
+        """If so, the room is booked. A forced copy takes none."""
+        if not forced and self.used + size <= self.budget:
+            copy.size, self.used = size, self.used + size
+            return True
+        return forced
 
     def pin(self, keys: Iterable[int]) -> None:
         """Later passes do not take the place of these copies."""
@@ -66,7 +82,7 @@ class Kept:
 
     def unpin(self) -> None:
         for key in self.pinned or ():
-            self._leave(key, _Copy(_NOTHING, 0))
+            self._leave(key, _Copy())
         self.pinned = None
 
     def outdate(self, key: int) -> None:
@@ -75,11 +91,14 @@ class Kept:
             copy.current = False
 
     def gradients(self) -> dict[int, Tensor]:
+        copies = ((key, self._copies[key]) for key in self.present())
         return {
-            key: c.tensor
-            for key, c in self._copies.items()
-            if c.current and c.tensor is not _NOTHING
+            key: raw.as_tensor(c.content, c.shape) if isinstance(c.content, bytes) else c.content
+            for key, c in copies
         }
+
+    def present(self) -> list[int]:
+        return [key for key, copy in self._copies.items() if copy.current and not _is_empty(copy)]
 
     def clear(self) -> None:
         self._copies.clear()
@@ -91,15 +110,14 @@ class Kept:
         copy.slots -= 1
         if not copy.slots:
             self.used -= copy.size
-            if heir.tensor is _NOTHING:
-                heir.tensor = copy.tensor
+            if _is_empty(heir):
+                heir.content = copy.content
             del self._copies[key]
 
 
 def _fits(buffer: Tensor, gradient: Tensor) -> bool:
     return (
-        buffer is not _NOTHING
-        and buffer.layout is gradient.layout is torch.strided
+        buffer.layout is gradient.layout is torch.strided
         and buffer.shape == gradient.shape
         and buffer.dtype is gradient.dtype
         and buffer.device == gradient.device
@@ -107,4 +125,5 @@ def _fits(buffer: Tensor, gradient: Tensor) -> bool:
     )
 
 
-_NOTHING = torch.empty(0, device="cpu")
+def _is_empty(copy: _Copy) -> bool:
+    return type(copy.content) is bytes and not copy.content

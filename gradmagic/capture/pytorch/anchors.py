@@ -17,13 +17,10 @@ _UNUSED = 2  # references: the list's, and getrefcount's argument
 _held: list[Node] = []
 
 
-def depth_of(node: Node, below: int, added: int) -> int:
-    """The depth of a node that adds some to a graph. It is held if it passes a multiple."""
-    depth = below + added
-    if depth // SPACING > below // SPACING:
-        sweep()
-        _held.append(node)
-    return depth
+def hold(node: Node) -> None:
+    """For a node whose depth passes a multiple of SPACING."""
+    sweep()
+    _held.append(node)
 
 
 def sweep() -> None:

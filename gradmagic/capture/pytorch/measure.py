@@ -6,20 +6,15 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
-from ctypes import string_at
 
 import torch
-from numpy import float32, frombuffer, vdot
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ...records import Value
-from . import private
+from . import private, raw
 
 # Elsewhere, reading a number waits for the device, so statistics are fetched in batches.
 IMMEDIATE_DEVICES = {"cpu"}
-_TINY = 32  # up to here, Python's arithmetic beats a call into torch
-_SMALL = 8192  # up to here, copying a tensor costs less than a call of torch
 SMALLEST_NORM = 1e-15  # below it, squares may have underflowed in float32
 _REDUCIBLE = frozenset([torch.float32, torch.float64, torch.float16, torch.bfloat16])
 _subclass_is_opaque = functools.lru_cache(64)(private.dispatches_in_python)
@@ -103,20 +98,6 @@ def _careful_norm(tensor: Tensor) -> float:
     return top * quick_norm(_wide(tensor) / top).item() if 0 < top < math.inf else top
 
 
-def tiny_norm(tensor: Tensor, value: Value) -> float | None:
-    """The norm of a scalar or short vector on the CPU, or None where `norm` has to be asked."""
-    shape = value.shape
-    if (shape and shape[0] > _TINY) or value.device not in IMMEDIATE_DEVICES:
-        return None
-    try:
-        if type(tensor) is not Tensor:
-            return None
-        result = math.hypot(*tensor.tolist()) if shape else math.fabs(tensor.item())
-    except (RuntimeError, TypeError):  # batched, sparse or complex
-        return None
-    return result if result < math.inf else None
-
-
 def norm(tensor: Tensor) -> float | None:
     """The 2-norm: exactly 0, NaN or inf only if the elements are. It waits for the device."""
     data = readable(tensor)
@@ -128,34 +109,16 @@ def norm(tensor: Tensor) -> float | None:
     return result if SMALLEST_NORM < result < math.inf else _careful_norm(data)
 
 
-def has_plain_norms() -> bool:
-    """Autocast would round a dot product."""
-    return "cpu" in IMMEDIATE_DEVICES and not private.in_autocast()
-
-
-def _sum_of_squares(tensor: Tensor) -> float | None:
-    """Of a small float32 tensor on the CPU, in a third of the time that any call of torch takes.
-
-    It copies the bytes, as `.numpy()` would leave the memory unable to grow.
-    """
-    size, address = tensor.numel(), tensor.data_ptr()
-    if size > _SMALL or not address or not tensor.is_contiguous():
-        return None
-    numbers = frombuffer(string_at(address, 4 * size), float32)
-    return float(vdot(numbers, numbers))
-
-
 def plain_norm(tensor: Tensor) -> float | None:
     """The norm of an ordinary float32 tensor on the CPU, or None where `norm` has to be asked."""
     if type(tensor) is not Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
         return None
     try:
-        if (squares := _sum_of_squares(tensor)) is not None:
-            result = math.sqrt(squares)
-        elif tensor.requires_grad or not tensor.data_ptr():
+        if tensor.requires_grad or not tensor.data_ptr():
             return None
-        elif tensor.is_contiguous():  # a dot product beats torch's norm
-            flat = tensor if tensor.dim() == 1 else tensor.view(-1)
+        # A dot product beats torch's norm, but autocast would round it.
+        if tensor.is_contiguous() and not private.in_autocast():
+            flat = tensor.view(-1)
             result = math.sqrt(flat.dot(flat).item())
         else:
             result = vector_norm(tensor).item()
@@ -166,15 +129,14 @@ def plain_norm(tensor: Tensor) -> float | None:
 
 def total_norm(tensors: list[Tensor]) -> float:
     """As `norm`, over all of them. It waits for their device."""
-    if {*map(type, tensors)} == {Tensor}:
-        small, large = tensors, []
-        if max(map(Tensor.numel, tensors)) > _SMALL:
-            small = [each for each in tensors if each.numel() <= _SMALL]
-            large = [each for each in tensors if each.numel() > _SMALL]
-        with contextlib.suppress(RuntimeError):  # sparse, or on several devices
-            tensors = [private.flatten(small), *large] if len(small) > 1 else tensors
-    is_plain = has_plain_norms()
-    norms = [(plain_norm(each) if is_plain else None) or norm(each) or 0.0 for each in tensors]
+    small, norms = [], []
+    for each in tensors:
+        if floats := raw.floats_of(each):
+            small.append(floats)
+        else:
+            norms.append(plain_norm(each) or norm(each) or 0.0)
+    if small:
+        norms += raw.norms([b"".join(small)])
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
 
@@ -184,27 +146,13 @@ def total_norm_on_device(tensors: list[Tensor]) -> Tensor:
     return quick_norm(torch.stack([each.to(device, non_blocking=True) for each in norms]))
 
 
-def is_plainly_finite(tensor: Tensor, value: Value) -> bool:
-    """The quickest all-clear, for an ordinary float32 tensor on the CPU."""
-    if type(tensor) is not Tensor or value.dtype != "float32" or not value.memory:
+def is_plainly_finite(tensor: Tensor) -> bool:
+    """An all-clear for an ordinary tensor of floats on the CPU."""
+    if raw.is_finite(tensor):
+        return True
+    if type(tensor) is not Tensor or tensor.dtype not in _REDUCIBLE or not has_memory(tensor):
         return False
-    shape = value.shape
-    if not shape:  # or it is nested
-        return not tensor.dim() and math.isfinite(tensor.item())
-    if len(shape) == 1 and shape[0] <= _TINY:
-        return math.isfinite(sum(tensor.tolist()))
-    return has_memory(tensor) and has_a_finite_sum(tensor)
-
-
-def has_a_finite_sum(tensor: Tensor) -> bool:
-    """For floats in ordinary memory on the CPU. False may only mean that they are huge."""
-    size = tensor.numel()
-    if size == 1:
-        return math.isfinite(tensor.item())
-    if size <= 2 * _TINY and tensor.dim() == 1:
-        return math.isfinite(sum(tensor.tolist()))
-    total = _sum_of_squares(tensor) if tensor.dtype is torch.float32 else None
-    return math.isfinite(tensor.detach().sum().item() if total is None else total)
+    return not tensor.is_nested and math.isfinite(tensor.detach().sum().item())
 
 
 def count_nonfinite(data: Tensor) -> tuple[int, int]:

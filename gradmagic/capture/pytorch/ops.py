@@ -123,7 +123,7 @@ OVER_AN_AXIS = _words("softmax log_softmax")
 _PROBED = frozenset([*STUCK_AT, *OVER_AN_AXIS, *LOSSES, "sub", "rsub"])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class OpInfo:
     name: str
     role: Role

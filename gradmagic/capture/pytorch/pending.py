@@ -1,4 +1,4 @@
-"""Statistics that are still on their device. Reading each at once would stall it for every op."""
+"""Statistics that are read in batches. Reading each at once would stall a device for every op."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ...records import Value
-from . import measure
+from . import measure, raw
 
 Deliver = Callable[[float], None]
 
 _BATCH = 4096
+_BATCH_BYTES = 2**16
 _EXACT = 2**20  # elements, up to which a copy in float64 is cheap
 
 
@@ -23,9 +24,12 @@ class Pending:
 
     def __init__(self) -> None:
         self._waiting: list[tuple[Tensor | None, Deliver]] = []
+        self._small: list[tuple[bytes, dict[int, float], int]] = []
+        self._small_bytes = 0
 
     def release(self) -> None:
         self._waiting.clear()
+        self._small.clear()
 
     def add(self, scalar: Tensor, deliver: Deliver) -> None:
         self._waiting.append((scalar, deliver))
@@ -53,6 +57,18 @@ class Pending:
                 lambda size: deliver(size) if measure.SMALLEST_NORM < size < math.inf else None,
             )
 
+    def small_norm(self, floats: bytes, norms: dict[int, float], key: int) -> None:
+        self._small.append((floats, norms, key))
+        self._small_bytes += len(floats)
+        if self._small_bytes > _BATCH_BYTES:
+            self._fetch_small()
+
+    def _fetch_small(self) -> None:
+        small, self._small, self._small_bytes = self._small, [], 0
+        sizes = raw.norms([each[0] for each in small])
+        for (_, norms, key), size in zip(small, sizes, strict=True):
+            norms[key] = size
+
     def total_norm(self, tensors: list[Any], deliver: Deliver) -> None:
         """Of all the tensors as one vector, in a few calls however many they are."""
         if not tensors or measure.is_immediate(tensors[0]):
@@ -77,6 +93,8 @@ class Pending:
 
     def fetch(self) -> None:
         """Deliver everything, with one transfer for each device and dtype."""
+        if self._small:
+            self._fetch_small()
         if not self._waiting:
             return
         waiting, self._waiting = self._waiting, []

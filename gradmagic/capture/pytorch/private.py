@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -56,7 +55,6 @@ AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = torch.autograd.function.BackwardCFunction
 # torch 2.9 can only unpack what is saved, which is safe just after the op and without hooks.
 CAN_PEEK = find("_C._autograd.SavedTensor.data") is not None
-flatten: Callable[[list[Tensor]], Tensor] = _C._nn.flatten_dense_tensors
 RUN_BACKWARD = "_engine_run_backward"  # of torch.autograd
 POP_MODE = "_pop_mode_temporarily"
 DYNAMO_MODULE = "torch._dynamo.eval_frame"
@@ -82,9 +80,9 @@ def remember_mode_switch() -> Callable[[], object]:
     return lambda: guard.__exit__(None, None, None)
 
 
-def must_hide() -> bool:
-    """Whether `no_function_modes`, which is much cheaper than `no_modes`, is not enough."""
-    return bool(_dispatch_modes()) or in_profiler()
+def hiding() -> Callable[[], Any]:
+    """`no_modes`, or `no_function_modes` where that is enough, as it is much cheaper."""
+    return no_modes if _dispatch_modes() or in_profiler() else no_function_modes
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
@@ -113,15 +111,18 @@ def function_of(node: Node) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
-sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
-_version: Callable[[Tensor], int] = operator.attrgetter("_version")
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def versions_of(tensors: list[Tensor]) -> list[int]:
-    try:
-        return [*map(_version, tensors)]
-    except RuntimeError:
-        return [*map(version, tensors)]
+    versions = []
+    for tensor in tensors:
+        try:
+            versions.append(tensor._version)
+        except RuntimeError:  # as in `version`
+            versions.append(-1)
+    return versions
 
 
 def version(tensor: Tensor) -> int:

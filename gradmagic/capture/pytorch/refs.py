@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 
@@ -22,4 +22,4 @@ def leaving(table: dict[int, Any], key: int) -> Callable[[Any], object]:
     It is built-in throughout: Python code would swallow an interrupt that landed in it. The
     hot paths spell it out, to save the call.
     """
-    return partial(table.pop, key)
+    return MethodType(table.pop, key)

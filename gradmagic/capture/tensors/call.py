@@ -24,12 +24,12 @@ class Call(Struct):
     versions: list[int]  # theirs, before the call
     first_node: int  # nodes from this sequence number on are the call's
     scales: bool  # it is a GradScaler multiplying the loss
+    repeats_as: Hashable = None  # if it builds no graph, the key of calls like it
     targets: Sequence[Tensor] = ()  # what it says it writes, or what a pass is asked about
     entries: list[Entry] | None = None  # looked up beforehand if the call will change them
     flags: Sequence[bool] = ()  # requires_grad before a write
     statistics: Sequence[Tensor] = ()  # what it writes without saying so
     extra: Sequence[Value] = ()  # inputs that are not arguments
-    repeats_as: Hashable = None  # under no_grad, the key of calls like it
 
     def argument(self, position: int, name: str) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name)

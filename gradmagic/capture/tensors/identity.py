@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.nn import Parameter
 
 from ...records import (
     ALIAS_WRITE,
@@ -52,7 +53,7 @@ class Life(Struct, eq=False, weakref=True):
 class Memory(Struct, gc=False, eq=False):
     """A storage: who saved it and what was last written to it."""
 
-    storage: Ref
+    storage: weakref.ref[torch.UntypedStorage]
     id: int
     saves: Any = ()  # a list once there are some; most storages are never saved
     spoiled: Any = ()
@@ -104,6 +105,7 @@ class Origin(Struct, gc=False):
 class Tensors:
     def __init__(self, recording: Recording, pending: Pending) -> None:
         self.recording, self._pending = recording, pending
+        self._values, self._leaves = recording.values, recording.leaves
         self.next_id = itertools.count(1).__next__
         self.step, self.numbers = 0, nodes.Numbers()
         self.entries: dict[int, Entry] = {}
@@ -115,6 +117,7 @@ class Tensors:
         self.regions: list[tuple[int, int, int, str]] = []  # nodes from, to, site, what ran
         self.on_untraced_graph: Callable[[Value, Life, list[Node], str], None] | None = None
         self._memories: dict[int, Memory] = {}
+        self._pop_entry, self._pop_memory = self.entries.pop, self._memories.pop
 
     def release(self) -> None:
         for table in (self.entries, self.echoes, self.origins, self.leaf_tensors, self._memories):
@@ -126,10 +129,11 @@ class Tensors:
             storage = tensor.untyped_storage()
         except (RuntimeError, ValueError):  # sparse, wrapped or not yet materialised
             return None
-        memory = self._memories.get(id(storage))
+        key = id(storage)
+        memory = self._memories.get(key)
         if memory is None:
-            reference = Ref(storage, partial(self._memories.pop, id(storage)))
-            memory = self._memories[id(storage)] = Memory(reference, self.next_id())
+            reference = weakref.ref(storage, MethodType(self._pop_memory, key))
+            memory = self._memories[key] = Memory(reference, self.next_id())
         return memory
 
     def entry(self, tensor: Tensor, site: int, look_at_graph: bool = True) -> Entry:
@@ -142,12 +146,12 @@ class Tensors:
         if entry is None or entry.flag != tensor.requires_grad:
             return self._adopt(tensor, site, entry)
         memory = entry.memory
-        if memory is not None and memory.written is not entry.seen and memory.written is not None:
+        if memory and memory.written is not entry.seen and memory.written:
             is_view = tensor.requires_grad and private.base_of(tensor) is not tensor
             if look_at_graph or not is_view:
                 self._catch_up(tensor, entry, memory.written)
-        if entry.value.id not in self.recording.values:  # its step was dropped
-            self.recording.values[entry.value.id] = entry.value
+        if entry.value.id not in self._values:  # its step was dropped
+            self._values[entry.value.id] = entry.value
         return entry
 
     def new_value(
@@ -164,14 +168,15 @@ class Tensors:
             self.next_id(), op, site, module, self.step, inputs, shape, _DTYPES[tensor.dtype],
             device, False,
         )  # fmt: skip
-        self.recording.values[value.id] = value
+        self._values[value.id] = value
         return value
 
     def bind(self, tensor: Tensor, value: Value, life: Life | None = None) -> Entry:
         """From now on the tensor stands for this value."""
-        entry = self.entries.get(id(tensor))
+        key = id(tensor)
+        entry = self.entries.get(key)
         if entry is None:
-            entry = Entry(tensor, partial(self.entries.pop, id(tensor)))
+            entry = Entry(tensor, MethodType(self._pop_entry, key))
             entry.is_data = value.op == "data"
         else:
             value.names = entry.value.names
@@ -181,7 +186,7 @@ class Tensors:
             entry.seen = None
         else:
             value.memory, entry.seen = memory.id, memory.written
-        self.entries[id(tensor)] = entry  # last, so that an interrupt leaves no half of one
+        self.entries[key] = entry  # last, so that an interrupt leaves no half of one
         return entry
 
     def attach(self, tensor: Tensor, node: Node, value: Value, life: Life) -> int:
@@ -210,7 +215,7 @@ class Tensors:
         value = entry.value
         leaf = self.recording.leaves.get(known)
         if leaf is None:
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            is_parameter = isinstance(tensor, Parameter)
             leaf = Leaf(value.id, value.id, site, is_parameter, tensor.requires_grad, value.names)
             self.recording.leaves[leaf.id] = leaf
             self.leaf_tensors[leaf.id] = entry
@@ -226,7 +231,7 @@ class Tensors:
 
     def leaf_of(self, tensor: Tensor, site: int) -> Leaf:
         entry = self.entry(tensor, site)
-        return self.recording.leaves.get(entry.value.leaf) or self.make_leaf(tensor, entry, NOWHERE)
+        return self._leaves.get(entry.value.leaf) or self.make_leaf(tensor, entry, NOWHERE)
 
     def tensor_of(self, leaf: int) -> Tensor | None:
         entry = self.leaf_tensors.get(leaf)
@@ -257,7 +262,7 @@ class Tensors:
         echo = self.echoes.pop(id(tensor), None)
         value = self._like(tensor, echo.value) if echo else None
         entry = self.bind(tensor, value or self.new_value(tensor, EXISTING, site, "", ()))
-        if tensor.requires_grad or known or isinstance(tensor, torch.nn.Parameter):
+        if tensor.requires_grad or known or isinstance(tensor, Parameter):
             self.make_leaf(tensor, entry, NOWHERE, known)
         elif memory is not None and not memory.foreign and not tensor.untyped_storage().resizable():
             memory.foreign, memory.foreign_site = True, site
@@ -346,9 +351,11 @@ def grad_fn(tensor: Tensor) -> Node | None:
 def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
     for item in items:
         kind = type(item)
-        if kind in _PLAIN:
+        if kind is Tensor or kind is Parameter:
+            found.append(item)
+        elif kind in _PLAIN:
             continue
-        if kind is Tensor or isinstance(item, Tensor):
+        elif isinstance(item, Tensor):
             found.append(item)
         # A long list that starts with a number is data, and too slow to search.
         elif isinstance(item, (list, tuple)) and (len(item) < 64 or type(item[0]) not in _NUMBERS):

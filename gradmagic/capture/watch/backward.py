@@ -166,14 +166,14 @@ class Backward:
         values: list[Value] = []
         if len(results) != len(record.wrt):
             return values
+        reached = []
         for tensor, wrt, grad in zip(call.targets, record.wrt, results, strict=True):
             if grad is None:
                 continue
             value = self._recording.values[wrt]
             if leaf := self._recording.leaves.get(value.leaf):
                 run.leaf_got(leaf, (grad,))
-                run.leaf_left(leaf, grad, summed=not measure.is_immediate(grad))
-                leaf.summed, leaf.inherited = 1, False
+                reached.append((leaf, grad))
             else:
                 run.value_got(value, grad)
             if grad is not tensor and not any(grad is each for each in call.tensors):
@@ -181,6 +181,10 @@ class Backward:
                     grad, "autograd.grad", record.site, record.roots, record.site
                 )
                 values.append(made.value)
+        self._journal.pending.fetch()
+        for leaf, grad in reached:
+            run.leaf_left(leaf, grad, summed=False)
+            leaf.summed, leaf.inherited = 1, False
         return values
 
     def _close(self, run: RunningPass) -> None:

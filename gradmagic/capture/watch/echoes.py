@@ -1,101 +1,118 @@
 """Spares the records of ops that repeat without a graph, as in rollouts and evaluations.
 
-Within a step, a line that has run a few times on inputs from the same lines only echoes: its
-results point at the last recorded one. An echo gets a value of its own once other code uses it.
+Once a line has run a few times on inputs from the same lines, it is recorded once in a step.
+Then it only echoes: its results point at the recorded one. An echo gets a value of its own once
+other code uses it.
 """
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Hashable
-from functools import partial
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 from msgspec import Struct
-from torch import Tensor
+from torch import Size, Tensor, dtype
 from torch.nn import Parameter
 
 from ...records import Value
 from ..journal import Journal
-from ..pytorch import measure
+from ..pytorch import measure, raw
 from ..pytorch.ops import OpInfo
-from ..pytorch.private import must_hide
+from ..pytorch.private import hiding, in_functorch, in_jit_trace
 from ..tensors.identity import Echo, tensors_in
 
 _IN_FULL = 2
+_MAX_KEYS = 10_000
 _FLOATS = ("float32", "float64", "bfloat16")  # float16 overflows even where an op only rescales
 _DTYPES = (*_FLOATS, "int64", "int32", "uint8", "bool")
 _PLAIN = frozenset([Tensor, Parameter])
-_CONSTANTS = frozenset([int, float, bool, str, type(None)])
+_CONSTANTS = frozenset([int, float, bool, str, type(None), Size, dtype])
 
 
 class Repeat(Struct, gc=False):
     """A call that is expected to echo."""
 
     original: Value
-    given: tuple[OpInfo, Any, Any, Any, FrameType]  # to record it after all
+    info: OpInfo  # this and the rest, to record it after all
+    func: Any
+    args: Any
+    kwargs: Any
+    frame: FrameType
 
 
 class Echoes:
-    """It runs for every op under no_grad, and with the user's modes still on."""
+    """It runs for every op under no_grad, and unhidden, so it reads only ordinary tensors."""
 
     def __init__(self, journal: Journal) -> None:
         self._recording, self._ends = journal.recording, journal.sites.ends
         self._entries, self._echoes = journal.tensors.entries, journal.tensors.echoes
+        self._pop = self._echoes.pop
         self.originals: dict[Hashable, Value] = {}
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
     def forget(self) -> None:
         self.originals.clear()
-        self._counts.clear()
+        if len(self._counts) > _MAX_KEYS:
+            self._counts.clear()
 
     def key(
-        self, info: OpInfo, args: Any, kwargs: Any, frame: FrameType, no_grad_site: int
+        self, info: OpInfo, args: Any, kwargs: Any, frame: FrameType, no_grad_site: int | None
     ) -> Hashable:
-        """What its repeats have in common, or None if each of them needs a record."""
-        if kwargs and (kwargs.get("inplace") or "out" in kwargs):
-            return None
-        user, ends = frame, self._ends
-        while id(user.f_code) not in ends and (caller := user.f_back):
-            user = caller
-        key: list[Any] = [no_grad_site, id(frame.f_code), frame.f_lasti, id(info)]
-        key += id(user.f_code), user.f_lasti
-        for tensor in (*args, *kwargs.values()) if kwargs else args:
-            if (echo := self._echoes.get(id(tensor))) is not None:
-                value = echo.value
-            elif type(tensor) not in _PLAIN:
+        """What its repeats have in common, or None if each of them needs a record.
+
+        `no_grad_site` is None where gradients are enabled.
+        """
+        if kwargs:
+            if kwargs.get("inplace") or "out" in kwargs:
+                return None
+            args = (*args, *kwargs.values())
+        user, ends, echoes = frame, self._ends, self._echoes
+        code = user_code = id(frame.f_code)
+        while user_code not in ends and (user := user.f_back):  # type: ignore[assignment]
+            user_code = id(user.f_code)
+        key: tuple[Any, ...] = (
+            no_grad_site, info, code, frame.f_lasti, user_code, user and user.f_lasti,
+        )  # fmt: skip
+        for tensor in args:
+            if type(tensor) not in _PLAIN:
                 if type(tensor) not in _CONSTANTS and tensors_in((tensor,), []):
                     return None
                 continue
-            elif (entry := self._entries.get(id(tensor))) is None:
-                if tensor.requires_grad:
-                    return None
-                key.append(None)
-                continue
-            else:
+            if no_grad_site is None and tensor.requires_grad:
+                return None
+            if echo := echoes.get(id(tensor)):
+                value = echo.value
+            elif entry := self._entries.get(id(tensor)):
                 value, memory = entry.value, entry.memory
                 if memory is None or memory.grad_of or entry.life or value.nans or value.infs:
                     return None
                 if value.leaf:
-                    key.append(value.id)
+                    key += (value.id,)
                     continue
                 if memory.written is not entry.seen:
                     return None
+            elif tensor.requires_grad:
+                return None
+            else:
+                key += (None,)
+                continue
             key += value.site, value.module, value.ancestry
-        return tuple(key)
+        return key
 
     def takes(self, repeat: Repeat, result: Any) -> bool:
-        number, echoes = id(result), self._echoes
+        number, echoes, original = id(result), self._echoes, repeat.original
         if type(result) is not Tensor or result.requires_grad:
             return False
         if number in self._entries or number in echoes:
             return False
-        may_overflow = repeat.given[0].may_overflow and repeat.original.dtype in _FLOATS
-        if may_overflow and (must_hide() or not measure.has_a_finite_sum(result)):
-            return False
-        echo = Echo(result, partial(echoes.pop, number))
-        echo.value = original = repeat.original
+        if repeat.info.may_overflow and original.dtype in _FLOATS and not raw.is_finite(result):
+            with hiding()():
+                if in_functorch() or in_jit_trace() or not measure.is_plainly_finite(result):
+                    return False
+        echo = Echo(result, MethodType(self._pop, number))
+        echo.value = original
         echoes[number] = echo
         original.echoes += 1
         self._recording.op_count += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, is_grad_enabled
 from ...records import EXISTING, INFERENCE_MODE, NO_GRAD, NOT_DIFFERENTIABLE, NOWHERE, Value
 from ..journal import Journal
 from ..pytorch import anchors, private
+from ..pytorch.anchors import SPACING
 from ..pytorch.ops import SHARES_WITH_NUMPY, OpInfo
 from ..pytorch.private import Node, next_sequence_number, versions_of
 from ..tensors.call import Call
@@ -58,15 +59,17 @@ class Forward:
         self._journal, self._on_step = journal, on_step
         self._probes, self.updates = probes, updates
         self._tensors, self._recording = journal.tensors, journal.recording
-        self._names, self.echoes = journal.names, Echoes(journal)
+        self._names, self._sites, self.echoes = journal.names, journal.sites, Echoes(journal)
+        self._leaves, self._read_later = journal.recording.leaves, journal.door.read_later
         self.no_grad_site = self.inference_site = NOWHERE
         self.last_scaled = 0  # the latest loss that a GradScaler has multiplied
         self.last_scale = 1.0
 
     def begin(
-        self, info: OpInfo, func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType
-    ) -> Call | None:
-        where = self._journal.sites.locate(frame)
+        self, info: OpInfo, func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType,
+        repeats_as: Hashable = None,
+    ) -> Call | None:  # fmt: skip
+        where = self._sites.locate(frame)
         if where is None:
             return None
         self._names.before_op(where)
@@ -75,7 +78,7 @@ class Forward:
             tensors_in(kwargs.values(), tensors)
         call = Call(
             info, func, args, kwargs, where, tensors, versions_of(tensors), next_sequence_number(),
-            frame.f_code is _SCALE,
+            frame.f_code is _SCALE, repeats_as,
         )  # fmt: skip
         if info.writes or (kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None)):
             first = [kwargs["out"]] if "out" in kwargs else args[:1] or tensors[:1]
@@ -108,12 +111,13 @@ class Forward:
 
     def finish(self, call: Call, result: Any) -> list[Value]:
         outputs, written = _results(call, result)
-        if not outputs and not written:
+        if not (made := outputs or written):
             self._name_again(call, result)
             return []
-        has_graph = is_grad_enabled() and any(map(_requires_grad, outputs or written))
+        has_graph = is_grad_enabled() and (made[0].requires_grad or any(map(_requires_grad, made)))
+        where = call.where
         if has_graph and self._journal.step_is_over:
-            self._on_step(call.where.frames)
+            self._on_step(where.frames)
         self._recording.op_count += 1
         if written and not call.targets:
             self._journal.door.wrote_without_warning(call)
@@ -121,8 +125,10 @@ class Forward:
         values = []
         for tensor in outputs:
             values.append(self._record_output(call, op, tensor))
-        for index, tensor in enumerate(written):
-            values.append(self._record_write(call, op, tensor, index))
+        if written:
+            values += [self._record_write(call, op, x, index) for index, x in enumerate(written)]
+        elif call.repeats_as:
+            self.echoes.recorded(call.repeats_as, values)
         if call.statistics:
             in_place.record_statistics(self._journal, call)
         if call.scales and len(call.tensors) == 2:
@@ -131,12 +137,11 @@ class Forward:
                 call.tensors[-1], functools.partial(setattr, self, "last_scale")
             )
         if call.info.is_probed and has_graph:
-            self._probes.saw(call, (outputs or written)[0], values[0])
-        where = call.where
-        if where.spot.exact or where.spot.assigning:
+            self._probes.saw(call, made[0], values[0])
+        if where.spot.assigning:
             self._names.after_op(where, op.module, values)
-        if call.repeats_as is not None and not written:
-            self.echoes.recorded(call.repeats_as, values)
+        elif where.spot.exact:
+            self._names.name_result(where, op.module, values)
         return values
 
     def _name_again(self, call: Call, result: Any) -> None:
@@ -157,7 +162,7 @@ class Forward:
             life = self._link(call, op, tensor, node, value)
             tensors.bind(tensor, value, life)
             if op.visited is None:
-                self._journal.door.read_later(id(tensor))
+                self._read_later(id(tensor))
             else:
                 self._journal.door.read_now(call, tensor, life, False, op.visited)
         nonfinite.check(self._journal, call, tensor, value, op.inputs, op.suspicious)
@@ -187,7 +192,9 @@ class Forward:
         if life is None:
             life = op.life = Life(op.parents, value, 0, first if op.visited is None else None)
         number = self._tensors.attach(tensor, node, value, life)
-        life.depth = anchors.depth_of(node, op.depth, number - first + 1 if first else 1)
+        life.depth = depth = op.depth + (number - first + 1 if first else 1)
+        if depth // SPACING > op.depth // SPACING:
+            anchors.hold(node)
         return life
 
     def escaped(self, call: Call, result: Any) -> None:
@@ -233,49 +240,47 @@ class Forward:
         return [entry(tensor, site, look_at_graph) for tensor in call.tensors]
 
     def _gather(self, call: Call, has_graph: bool, writes: bool) -> _Op:
-        journal, where = self._journal, call.where
-        spot, known, templates = where.spot, call.entries, call.info.templates
+        tensors, where = self._tensors, call.where
         module = self._names.module_path(where) if where.modules else ""
+        site, given, known = where.spot.index, call.tensors, call.entries
+        if call.info.templates:
+            given, known = _without_templates(call, call.info.templates)
         inputs: list[Value] = []
         parents: list[Life] = []
-        spares = None if has_graph or writes else self._tensors.echoes  # need no values yet
+        spares = None if has_graph or writes else tensors.echoes  # need no values yet
         depth, is_urgent = 0, writes or not private.CAN_PEEK
-        for index, tensor in enumerate(call.tensors):
-            if templates and _is_template(call, index, templates):
-                continue
-            if spares and (echo := spares.get(id(tensor))) is not None:
+        for tensor in given:
+            if spares and (echo := spares.get(id(tensor))):
                 inputs.append(self._recording.values.setdefault(echo.value.id, echo.value))
                 continue
-            entry = known[index] if known else self._tensors.entry(tensor, spot.index, has_graph)
-            value, memory, life = entry.value, entry.memory, entry.life
-            inputs.append(value)
-            if life is not None:
+            entry = known[len(inputs)] if known else tensors.entry(tensor, site, has_graph)
+            inputs.append(entry.value)
+            if life := entry.life:
                 parents.append(life)
                 if life.depth > depth:
                     depth = life.depth
-            elif value.leaf:
-                leaf = self._recording.leaves.get(value.leaf)
-                if leaf is not None and leaf.first_use == NOWHERE:
-                    if not (writes or call.info.always_cut or spot.via in _HOUSEKEEPING):
-                        leaf.first_use = spot.index
-                    if not leaf.names:
-                        self._names.name_parameter(tensor, entry, where, module)
-            if memory is not None:
+            elif (leaf := self._leaves.get(entry.value.leaf)) and leaf.first_use == NOWHERE:
+                if not (writes or call.info.always_cut or where.spot.via in _HOUSEKEEPING):
+                    leaf.first_use = site
+                if not leaf.names:
+                    self._names.name_parameter(tensor, entry, where, module)
+            if memory := entry.memory:
                 if memory.grad_of:
-                    journal.ledger.touched(memory, spot, writes and not index)
+                    self._journal.ledger.touched(memory, where.spot, writes and len(inputs) == 1)
                 if memory.foreign and not memory.weights:
                     is_urgent = True  # numpy may write to what is saved at any time
         if call.extra:
             inputs += call.extra
-        inferred = self.inferred(call, inputs) if journal.escapes.waiting else ()
+        inferred = self.inferred(call, inputs) if self._journal.escapes.waiting else ()
         ids: dict[int, None] = {}
         ancestry = suspicious = 0
         for value in inputs:
             ids[value.id] = None
             ancestry |= value.ancestry
-            suspicious |= value.nans | value.infs
+            if value.nans or value.infs:
+                suspicious = 1
         if is_urgent and has_graph:
-            journal.door.look()
+            self._journal.door.look()
         return _Op(
             module, has_graph, inputs, tuple(ids), inferred, ancestry, suspicious, tuple(parents),
             depth, set() if is_urgent else None,
@@ -310,7 +315,10 @@ def _results(call: Call, result: Any) -> tuple[Sequence[Tensor], Sequence[Tensor
     given = call.tensors
     versions = versions_of(given)
     if type(result) is Tensor and versions == call.versions and not call.targets:
-        return () if id(result) in map(id, given) else (result,), ()
+        for each in given:
+            if each is result:
+                return (), ()
+        return (result,), ()
     known = set(map(id, given))
     outputs = {id(each): each for each in tensors_in((result,), []) if id(each) not in known}
     changes = zip(given, call.versions, versions, strict=True)
@@ -323,6 +331,9 @@ def _results(call: Call, result: Any) -> tuple[Sequence[Tensor], Sequence[Tensor
     return list(outputs.values()), written
 
 
-def _is_template(call: Call, index: int, templates: slice) -> bool:
-    is_positional = bool(call.args) and call.args[0] is call.tensors[0]
-    return index in range(len(call.tensors))[templates] and (index > 0 or is_positional)
+def _without_templates(call: Call, templates: slice) -> tuple[list[Tensor], list[Entry] | None]:
+    """The call's tensors and entries, less those that give only a shape, a dtype or a device."""
+    is_positional = bool(call.args) and bool(call.tensors) and call.args[0] is call.tensors[0]
+    places = range(len(call.tensors))
+    used = [n for n in places if n not in places[templates] or not (n or is_positional)]
+    return [call.tensors[n] for n in used], call.entries and [call.entries[n] for n in used]

@@ -27,7 +27,7 @@ def check(
     is_safe = not info.may_overflow and not inherited and not _has_constant(call)
     if is_safe and (info.name not in _NARROWING or not _leaves_its_range(call, tensor)):
         return
-    if info.name in ops.UNINITIALISED or measure.is_plainly_finite(tensor, value):
+    if info.name in ops.UNINITIALISED or measure.is_plainly_finite(tensor):
         return
     if count(tensor, value):
         if _has_constant(call):

@@ -14,13 +14,14 @@ from torch import Tensor
 from ...records import UNMEASURED, Leaf, Name, Pass, Value
 from ..gradients.ledger import mark
 from ..journal import Journal
-from ..pytorch import measure, private
+from ..pytorch import measure, private, raw
 from ..pytorch.private import AccumulateGrad, Node
 from ..tensors.identity import Origin
 from .step_hooks import StepHooks, needs_a_look
 
 _SMALL = 4096  # gradients up to this many elements are kept even without a name
 _COUNT_ZEROS = 256
+_running_node = private.SharedHook.running_node
 
 
 class RunningPass:
@@ -28,12 +29,12 @@ class RunningPass:
 
     def __init__(self, journal: Journal, record: Pass) -> None:
         self._journal, self.record = journal, record
-        self._values = journal.recording.values
+        self._values, self._small_norm = journal.recording.values, journal.pending.small_norm
         self._distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._keeps = bool(journal.settings.keep)
-        self._has_plain_norms = measure.has_plain_norms()
+        self._reads_at_once = "cpu" in measure.IMMEDIATE_DEVICES
         self._origins, self._number_of = journal.tensors.origins, journal.tensors.numbers.of
-        self._hidden = private.no_modes if private.must_hide() else private.no_function_modes
+        self._hidden = private.hiding()
         self._handles: list[Any] = []
         self._held: list[object] = []  # until the pass ends
         self._hooked: list[Origin] = []
@@ -176,7 +177,7 @@ class RunningPass:
         journal.pending.fetch()
 
     def _first_output_got(self, grad: Tensor | None) -> None:
-        origin = self._origins.get(self._number_of(private.SharedHook.running_node()))
+        origin = self._origins.get(self._number_of(_running_node()))
         if origin is not None:
             self._node_got(origin, (grad,))
 
@@ -186,11 +187,10 @@ class RunningPass:
             if self.older_nodes:
                 self.threads.add(threading.get_ident())
             origin: Origin | None = first
-            with self._hidden():
-                while origin is not None:
-                    if (grad := grads[origin.output]) is not None:
-                        self.value_got(origin.value, grad)
-                    origin = origin.earlier
+            while origin is not None:
+                if (grad := grads[origin.output]) is not None:
+                    self.value_got(origin.value, grad)
+                origin = origin.earlier
             if (life := first.life()) is not None:
                 life.entered, life.freed = True, life.freed or not self.record.retain_graph
                 if life.stand_ins and life.freed:
@@ -201,20 +201,21 @@ class RunningPass:
             self._journal.fault(error)
 
     def value_got(self, value: Value, grad: Tensor) -> None:
-        self._values[value.id] = value
-        value.first_pass = value.first_pass or self.record.id
-        if len(value.shape) < 2 and (size := measure.tiny_norm(grad, value)) is not None:
-            self.record.grads[value.id] = size
-        else:
-            self._measure(grad, self.record.grads, value.id)
-        if value.id in self._slots:
+        number, record = value.id, self.record
+        self._values[number] = value
+        value.first_pass = value.first_pass or record.id
+        floats = self._measure(grad, record.grads, number)
+        if slots := self._slots.get(number):
             forced = self._keeps and self._is_forced(value)
-            self._journal.kept.store(value.id, self._slots[value.id], grad, forced)
+            if floats and (value.shape or not grad.is_nested):
+                self._journal.kept.store_floats(value, slots, floats, forced)
+            else:
+                with self._hidden():
+                    self._journal.kept.store(number, slots, grad, forced)
 
     def _leaf_hook(self, leaf: Leaf, grads: tuple[Tensor | None, ...]) -> None:
         try:
-            with self._hidden():
-                self.leaf_got(leaf, grads)
+            self.leaf_got(leaf, grads)
         except Exception as error:
             self._journal.fault(error)
 
@@ -243,12 +244,18 @@ class RunningPass:
                 data.count_nonzero(), lambda n: setattr(leaf, "zeros", size - int(n))
             )
 
-    def _measure(self, grad: Tensor, norms: dict[int, float], key: int) -> None:
-        if self._has_plain_norms and (size := measure.plain_norm(grad)) is not None:
-            norms[key] = size
-        else:
-            norms[key] = UNMEASURED
-            self._journal.pending.norm(grad, functools.partial(norms.__setitem__, key))
+    def _measure(self, grad: Tensor, norms: dict[int, float], key: int) -> bytes | None:
+        """The norm is there after the next fetch. Gives the elements of a small gradient."""
+        norms[key] = UNMEASURED
+        if self._reads_at_once and (floats := raw.floats_of(grad)):
+            self._small_norm(floats, norms, key)
+            return floats
+        with self._hidden():
+            if self._reads_at_once and (size := measure.plain_norm(grad)):
+                norms[key] = size
+            else:
+                self._journal.pending.norm(grad, functools.partial(norms.__setitem__, key))
+        return None
 
     def _is_forced(self, item: Value | Leaf) -> bool:
         keep = self._journal.settings.keep

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...records import NOWHERE, BadBackward, Pass, Value
 from ..journal import Journal
-from ..pytorch import measure, private
+from ..pytorch import measure, private, raw
 from ..pytorch.ops import SINGULAR_NODES
 from ..pytorch.private import Node
 from ..saved.index import Saved
@@ -65,7 +65,10 @@ class StepHooks:
                 if not measure.is_immediate(data):
                     later = functools.partial(self._note_late_birth, value)
                     self._journal.pending.add(measure.largest(data), later)
-                elif self._may_give_birth(value) and any(counts := measure.count_nonfinite(data)):
+                elif not raw.is_finite(data) and any(counts := measure.count_nonfinite(data)):
+                    self._journal.pending.fetch()
+                    if not self._may_give_birth(value):
+                        return
                     saved = [(_SLOTS[s], t) for s, t in private.saved_tensors(node) if s in _SLOTS]
                     inputs = measure.offending_inputs(data, saved)
                     kind = "NaN" if counts[0] else "inf"
