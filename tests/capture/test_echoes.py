@@ -58,3 +58,26 @@ def test_an_error_in_a_late_repeat_is_the_users_own(net):
             net(torch.ones(size))
     assert trace.gaps == []
     assert "ended by RuntimeError" in str(trace)
+
+
+def test_what_follows_a_repeat_echoes_too_while_nothing_requires_grad(net):
+    with gradmagic.trace() as trace:
+        for _ in range(200):
+            with torch.no_grad():
+                out = net(torch.ones(3))
+            out.exp().sum()
+    assert "1,200 ops" in str(trace)
+    assert len(trace.graph) < 50
+
+
+def test_a_line_that_has_echoed_is_recorded_once_it_builds_a_graph(net):
+    scale = torch.ones(1)
+    with gradmagic.trace() as trace:
+        for turn in range(20):
+            scale.requires_grad_(turn == 19)
+            with torch.no_grad():
+                out = net(torch.ones(3))
+            scaled = out * scale
+        (scaled * 3).sum().backward()
+    assert trace.grad("scaled").tolist() == [3.0]
+    assert torch.equal(trace.grad("scale"), 3 * out)

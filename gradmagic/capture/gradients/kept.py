@@ -12,6 +12,8 @@ from ...records import Value
 from ..pytorch import measure, private, raw
 
 DEFAULT_BUDGET = 256 * 2**20
+_MAX_UNFILED = 128
+Slots = tuple[Hashable, ...]
 
 
 class _Copy(Struct, gc=False, eq=False):
@@ -31,8 +33,11 @@ class Kept:
         self._copies: dict[int, _Copy] = {}
         self.pinned: list[int] | None = None
         self._slots: dict[Hashable, int] = {}
+        # In a loop, the next pass takes the place of a small copy before anyone asks for it.
+        self._unfiled: dict[Slots, tuple[Value, bytes, bool]] = {}
 
     def store(self, key: int, slots: Iterable[Hashable], gradient: Tensor, forced: bool) -> None:
+        self._file()
         copy, data = self._claim(key, slots), measure.readable(gradient)
         if data is None or not self._has_room(copy, data.nbytes, forced):
             copy.content = b""
@@ -45,12 +50,18 @@ class Kept:
         else:
             copy.content = source.resolve_conj().clone()
 
-    def store_floats(
-        self, value: Value, slots: Iterable[Hashable], floats: bytes, forced: bool
-    ) -> None:
-        copy = self._claim(value.id, slots)
-        copy.content = floats if self._has_room(copy, len(floats), forced) else b""
-        copy.shape = value.shape
+    def store_floats(self, value: Value, slots: Slots, floats: bytes, forced: bool) -> None:
+        unfiled = self._unfiled
+        if unfiled.pop(slots, None) is None and len(unfiled) >= _MAX_UNFILED:
+            self._file()
+        unfiled[slots] = value, floats, forced
+
+    def _file(self) -> None:
+        for slots, (value, floats, forced) in self._unfiled.items():
+            copy = self._claim(value.id, slots)
+            copy.content = floats if self._has_room(copy, len(floats), forced) else b""
+            copy.shape = value.shape
+        self._unfiled.clear()
 
     def _claim(self, key: int, slots: Iterable[Hashable]) -> _Copy:
         copy = self._copies.get(key)
@@ -76,6 +87,7 @@ class Kept:
 
     def pin(self, keys: Iterable[int]) -> None:
         """Later passes do not take the place of these copies."""
+        self._file()
         self.pinned = [key for key in keys if key in self._copies]
         for key in self.pinned:
             self._copies[key].slots += 1
@@ -85,10 +97,10 @@ class Kept:
             self._leave(key, _Copy())
         self.pinned = None
 
-    def outdate(self, key: int) -> None:
-        """A newer gradient exists, so this copy must not pass for it."""
-        if (copy := self._copies.get(key)) is not None:
-            copy.current = False
+    def outdate(self, keys: Iterable[int]) -> None:
+        """Newer gradients exist, so these copies must not pass for them."""
+        for key in self._copies.keys() & keys:
+            self._copies[key].current = False
 
     def gradients(self) -> dict[int, Tensor]:
         copies = ((key, self._copies[key]) for key in self.present())
@@ -98,11 +110,13 @@ class Kept:
         }
 
     def present(self) -> list[int]:
+        self._file()
         return [key for key, copy in self._copies.items() if copy.current and not _is_empty(copy)]
 
     def clear(self) -> None:
         self._copies.clear()
         self._slots.clear()
+        self._unfiled.clear()
         self.used = 0
 
     def _leave(self, key: int, heir: _Copy) -> None:

@@ -7,46 +7,49 @@ is about to change `.grad`, and it is waived if that is the clearing which opens
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 
-from torch import Tensor
-
-from ...records import NOWHERE, Leaf, Site
+from ...records import NOWHERE, Leaf, Pass, Site
 from ..tensors.identity import Tensors
 from .kept import Kept
-from .ledger import mark
+from .ledger import Gradient, Mark, mark
 
 
 class LeafCopies:
     def __init__(self, tensors: Tensors, kept: Kept) -> None:
         self._tensors, self._kept, self._recording = tensors, kept, tensors.recording
-        self._opens_iteration: dict[tuple[int, int], bool] = {}  # by clearing and pass site
-        self._owed: dict[int, tuple[tuple[int, int], int]] = {}  # the .grad, and its pass's site
+        self._opens_iteration: dict[int, dict[int, bool]] = {}  # by clearing and pass site
+        self._owed: dict[int, tuple[Mark, int]] = {}  # the .grad, and its pass's site
 
-    def keep(self, leaf: Leaf, grad: Tensor, site: int, forced: bool, may_wait: bool) -> None:
+    def keep(self, gradients: list[Gradient], backward: Pass, forced: Container[int]) -> None:
+        owed, site, may_wait = self._owed, backward.site, backward.kind == "backward"
         # A model that was built inside a function may be gone by the end.
-        outlives = leaf.site == NOWHERE or not self._recording.sites[site].callers
-        if may_wait and outlives and leaf.optimizers and not forced:
-            self._owed[leaf.id] = mark(grad), site
-            self._kept.outdate(leaf.id)
-        else:
-            self._owed.pop(leaf.id, None)
-            self._kept.store(leaf.id, [_slot(leaf)], grad, forced)
-
-    def before_clearing(self, leaves: Iterable[int], site: int) -> None:
-        owed = self._owed
-        for leaf in owed.keys() & leaves:
-            pair = site, owed[leaf][1]
-            if pair not in self._opens_iteration:
-                sites = self._recording.sites
-                opens = site != NOWHERE and _comes_first(sites[site], sites[pair[1]])
-                self._opens_iteration[pair] = opens
-            if self._opens_iteration[pair]:
-                del owed[leaf]
-                if (record := self._recording.leaves.get(leaf)) is not None:
-                    record.waived = record.last_pass
+        all_outlive = not self._recording.sites[site].callers
+        self._kept.outdate(leaf.id for leaf, _, _ in gradients)
+        for leaf, grad, state in gradients:
+            if (
+                may_wait
+                and leaf.optimizers
+                and (all_outlive or leaf.site == NOWHERE)
+                and leaf.id not in forced
+            ):
+                owed[leaf.id] = state, site
             else:
-                self.before_change(leaf)
+                owed.pop(leaf.id, None)
+                self._kept.store(leaf.id, [_slot(leaf)], grad, leaf.id in forced)
+
+    def before_clearing(self, leaves: Iterable[Leaf], site: int) -> None:
+        owed, opens = self._owed, self._opens_iteration.setdefault(site, {})
+        for leaf in leaves:
+            if debt := owed.get(leaf.id):
+                if debt[1] not in opens:
+                    sites = self._recording.sites
+                    opens[debt[1]] = site != NOWHERE and _comes_first(sites[site], sites[debt[1]])
+                if opens[debt[1]]:
+                    del owed[leaf.id]
+                    leaf.waived = leaf.last_pass
+                else:
+                    self.before_change(leaf.id)
 
     def before_change(self, leaf: int) -> None:
         if (owed := self._owed.pop(leaf, None)) is not None:

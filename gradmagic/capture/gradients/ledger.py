@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -19,15 +20,17 @@ from ..tensors.identity import Memory, Tensors
 
 _STRENGTH = {"": 0, "other step": 1, "read": 2, "update": 3, "step": 4}
 _REMEMBERED_PASSES = 32
+Mark = tuple[int, int]  # a tensor's identity and version
+Gradient = tuple[Leaf, Tensor, Mark]
 
 
 class Account(Struct, gc=False):
     passes: list[Pass] = []
     count: int = 0
+    mark: Mark = (0, 0)  # of .grad when it was last seen
+    cleared: bool = False
     inherited: bool = False
     use: str = ""  # the strongest use since the last pass
-    mark: tuple[int, int] = (0, 0)  # identity and version of .grad when it was last seen
-    cleared: bool = False
     opener: Pass | None = None  # the latest pass that added to a gradient which had done its job
 
 
@@ -83,8 +86,16 @@ class Ledger:
         if norm == 0:
             self.accounts[leaf] = Account()
 
-    def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None, is_new: bool) -> None:
-        """A `.grad` that `is_new` can be reached only by reading it, which marks its memory."""
+    def opened(self, backward: Pass, gradients: list[Gradient]) -> None:
+        """The pass has made each `.grad`. Only a read can reach it, and that marks its memory."""
+        accounts = self.accounts
+        for leaf, _, state in gradients:
+            accounts[leaf.id] = Account([backward], 1, state)
+            leaf.summed, leaf.inherited, leaf.cleared_at = 1, False, NOWHERE
+        if self._read_since_change:
+            self._read_since_change -= {leaf.id for leaf, _, _ in gradients}
+
+    def after_pass(self, backward: Pass, leaf: Leaf, grad: Tensor | None) -> None:
         number = leaf.id
         account = self.accounts.get(number)
         if account is None or not (account.passes or account.inherited):
@@ -97,9 +108,7 @@ class Ledger:
             leaf.updated = backward.id
             return
         account.mark = mark(grad)
-        if is_new:
-            self._read_since_change.discard(number)
-        elif (memory := self._tensors.memory_of(grad)) is not None:
+        if (memory := self._tensors.memory_of(grad)) is not None:
             memory.grad_of = number
             if backward.leaves.get(number) != 0:
                 self._changed(leaf, memory, backward.site, "adds to")
@@ -133,46 +142,56 @@ class Ledger:
         self.use(leaf, "update")
         leaf.updated, leaf.update_site = self._tensors.next_id(), site
 
-    def stepped(self, leaves: Iterable[tuple[Leaf, Tensor | None]]) -> tuple[list[int], int]:
+    def stepped(self, leaves: list[Leaf], grads: list[Tensor | None]) -> tuple[list[int], int]:
         """Book a step. Gives the leaves without a gradient, and how many had a new one."""
-        missing, fresh, latest = [], 0, {}
-        for leaf, grad in leaves:
-            account = self.accounts.get(leaf.id)
+        missing, stale, accounts = [], 0, self.accounts
+        sums: list[list[Pass]] = [[]]  # neighbours mostly add up the same passes
+        for leaf, grad in zip(leaves, grads, strict=True):
+            account = accounts.get(leaf.id) or Account()
             # Whether .grad is still what was cleared, or what the last step has applied.
-            is_old = (
-                account is not None
-                and (account.cleared or account.use == "step")
-                and account.mark == mark(grad)
-            )
-            if grad is None or (is_old and account is not None and account.cleared):
-                missing.append(leaf.id)
-                continue
+            if grad is None or (
+                (account.cleared or account.use == "step") and account.mark == mark(grad)
+            ):
+                if grad is None or account.cleared:
+                    missing.append(leaf.id)
+                    continue
+                stale += 1
             leaf.applied += 1
-            fresh += not is_old
-            if account is not None and (passes := account.passes):
+            if passes := account.passes:
                 account.use = passes[-1].uses[leaf.id] = "step"
-                latest[passes[-1].id] = passes[-1]
                 if account.opener is not None:
                     account.opener.uses[leaf.id] = "step"
-                for backward in passes:
-                    backward.used = True
-        for backward in latest.values():
+                if passes != sums[-1]:
+                    sums.append(passes)
+        for backward in chain.from_iterable(sums):
+            backward.used = True
+        for backward in {passes[-1].id: passes[-1] for passes in sums[1:]}.values():
             for other in backward.leaves.keys() - backward.uses.keys():
                 if other in self._recording.leaves:
                     self.use(self._recording.leaves[other], "other step")
-        return missing, fresh
+        return missing, len(leaves) - len(missing) - stale
 
-    def cleared(self, leaf: Leaf, site: int, grad: Tensor | None = None) -> None:
-        """`.grad` was set to None, or the tensor `grad` was zeroed."""
-        account = self.accounts.get(leaf.id)
-        if account is not None and account.passes:
-            leaf.cleared_at = site
-            for backward in account.passes:
-                if backward.cleared_at == NOWHERE or (leaf.optimizers and not self._held(backward)):
-                    backward.cleared_at, backward.cleared_leaf = site, leaf.id
-        account = self.accounts[leaf.id] = Account(cleared=True)
+    def cleared(self, leaves: Iterable[Leaf], site: int) -> None:
+        """Each `.grad` was set to None. The leaves are one, or those of an optimizer."""
+        accounts, booked = self.accounts, None
+        for leaf in leaves:
+            account = accounts.get(leaf.id)
+            if account is not None and account.passes:
+                leaf.cleared_at = site
+                if account.passes != booked:
+                    booked = account.passes
+                    self._note_clearing(booked, leaf)
+            accounts[leaf.id] = Account([], 0, (0, 0), True)
+
+    def _note_clearing(self, passes: list[Pass], leaf: Leaf) -> None:
+        for backward in passes:
+            if backward.cleared_at == NOWHERE or (leaf.optimizers and not self._held(backward)):
+                backward.cleared_at, backward.cleared_leaf = leaf.cleared_at, leaf.id
+
+    def zeroed(self, leaf: Leaf, site: int, grad: Tensor | None) -> None:
+        self.cleared([leaf], site)
         if grad is not None:
-            account.mark = mark(grad)
+            self.accounts[leaf.id].mark = mark(grad)
             if leaf.norm and (memory := self._tensors.memory_of(grad)):
                 self._changed(leaf, memory, site, "zeroes")
 
@@ -290,7 +309,7 @@ class Ledger:
                     reference.record.after = self._recording.leaves[leaf].norm
 
 
-def mark(grad: Tensor | None) -> tuple[int, int]:
+def mark(grad: Tensor | None) -> Mark:
     return (0, 0) if grad is None else (id(grad), private.version(grad))
 
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -33,6 +34,18 @@ _SCHEDULERS = [
     and issubclass(each, lr_scheduler.LRScheduler)
     and "step" in vars(each)
 ]
+
+
+class _Around(Struct):
+    """As `contextlib.contextmanager`, at a fraction of its cost. The generator sees no error."""
+
+    steps: Iterator[Mode]
+
+    def __enter__(self) -> Mode:
+        return next(self.steps)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        next(self.steps, None)
 
 
 class Interception:
@@ -244,7 +257,7 @@ class Interception:
 
         def pop_mode() -> Any:
             if private.top_mode() is self._mode:
-                return self._aside()
+                return _Around(self._aside())
             is_ours = self._is_resting and threading.get_ident() == self._thread
             return self._under(original()) if is_ours else original()
 
@@ -262,11 +275,9 @@ class Interception:
             if not self._popped:
                 self._resume()
 
-    @contextlib.contextmanager
     def _aside(self) -> Iterator[Mode]:
         try:
-            private.remove_mode(self._mode)
-            yield self._mode
+            yield private.pop_mode()
         finally:
             self._resume()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from . import measure, raw
 Deliver = Callable[[float], None]
 
 _BATCH = 4096
-_BATCH_BYTES = 2**16
+_SMALL_BATCH = 32
 _EXACT = 2**20  # elements, up to which a copy in float64 is cheap
 
 
@@ -25,7 +26,6 @@ class Pending:
     def __init__(self) -> None:
         self._waiting: list[tuple[Tensor | None, Deliver]] = []
         self._small: list[tuple[bytes, dict[int, float], int]] = []
-        self._small_bytes = 0
 
     def release(self) -> None:
         self._waiting.clear()
@@ -59,15 +59,13 @@ class Pending:
 
     def small_norm(self, floats: bytes, norms: dict[int, float], key: int) -> None:
         self._small.append((floats, norms, key))
-        self._small_bytes += len(floats)
-        if self._small_bytes > _BATCH_BYTES:
+        if len(self._small) >= _SMALL_BATCH:
             self._fetch_small()
 
     def _fetch_small(self) -> None:
-        small, self._small, self._small_bytes = self._small, [], 0
-        sizes = raw.norms([each[0] for each in small])
-        for (_, norms, key), size in zip(small, sizes, strict=True):
-            norms[key] = size
+        parts, tables, keys = zip(*self._small, strict=True)
+        self._small = []
+        list(map(operator.setitem, tables, keys, raw.norms(parts)))
 
     def total_norm(self, tensors: list[Any], deliver: Deliver) -> None:
         """Of all the tensors as one vector, in a few calls however many they are."""

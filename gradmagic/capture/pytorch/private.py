@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -43,6 +44,7 @@ def missing_features() -> list[str]:
 
 
 set_grad_mode = _C._set_grad_enabled
+pop_mode = _C._pop_torch_function_stack
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = find("_C._DisableTorchDispatch") or contextlib.nullcontext
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -51,6 +53,7 @@ in_functorch: Callable[[], bool] = find("_C._are_functorch_transforms_active") o
 in_jit_trace: Callable[[], bool] = find("_C._is_tracing") or bool
 in_autocast: Callable[[], bool] = find("_C._is_any_autocast_enabled") or (lambda: True)
 in_profiler: Callable[[], bool] = find("autograd._profiler_enabled") or bool
+_version = operator.attrgetter("_version")
 AccumulateGrad = _C._functions.AccumulateGrad
 CustomNode = torch.autograd.function.BackwardCFunction
 # torch 2.9 can only unpack what is saved, which is safe just after the op and without hooks.
@@ -111,18 +114,14 @@ def function_of(node: Node) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()  # type: ignore[no-any-return]
+sequence_number: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 
 
 def versions_of(tensors: list[Tensor]) -> list[int]:
-    versions = []
-    for tensor in tensors:
-        try:
-            versions.append(tensor._version)
-        except RuntimeError:  # as in `version`
-            versions.append(-1)
-    return versions
+    try:
+        return [*map(_version, tensors)]
+    except RuntimeError:
+        return [*map(version, tensors)]
 
 
 def version(tensor: Tensor) -> int:

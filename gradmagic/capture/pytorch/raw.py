@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -40,7 +41,7 @@ def as_tensor(floats: bytes, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(bytearray(floats), dtype=float32).view(shape)
 
 
-def norms(parts: list[bytes]) -> list[float]:
+def norms(parts: Sequence[bytes]) -> list[float]:
     """In float64, where the squares can neither overflow nor underflow."""
     starts = np.array([0, *accumulate(map(len, parts[:-1]))]) // 4
     with np.errstate(all="ignore"):

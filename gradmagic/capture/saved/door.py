@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...records import Write
+from ...records import Leaf, Write
 from ..pytorch import private
 from ..pytorch.private import Node
 from ..tensors.call import Call
@@ -31,7 +31,8 @@ class Door:
         self.look()
         entries = self._tensors.entries
         for target in targets:
-            self.hazards.before(target, key, entries[id(target)].memory, is_counted)
+            if (memory := entries[id(target)].memory) is not None and memory.saves:
+                self.hazards.before(target, key, memory, is_counted)
 
     def wrote_without_warning(self, call: Call) -> None:
         self._saves.catch_up(call)
@@ -40,6 +41,15 @@ class Door:
         self, write: Write, target: Tensor, memory: Memory | None, key: Any = None
     ) -> None:
         self.hazards.after(write, target, key, memory)
+
+    def has_updated(self, write: Write, leaves: list[Leaf]) -> None:
+        """An optimizer's step. The write's target is the last leaf."""
+        entries = self._tensors.leaf_tensors
+        for leaf in leaves:
+            memory, write.target = entries[leaf.id].memory, leaf.value
+            is_saved = memory is not None and (memory.saves or memory.spoiled)
+            if is_saved and (tensor := entries[leaf.id]()) is not None:
+                self.hazards.after(write, tensor, None, memory)
 
     def will_swap(self, tensor: Tensor, memory: Memory | None, write: Write) -> None:
         self.look()

@@ -58,13 +58,11 @@ class Hazards:
             if saved.needed() and (tensor := saved.tensor()) is not None:
                 self._watch_foreign(saved, tensor)
 
-    def before(self, target: Tensor, key: Any, memory: Memory | None, trust_version: bool) -> None:
+    def before(self, target: Tensor, key: Any, memory: Memory, trust_version: bool) -> None:
         """Copy saved values that the coming write might replace without autograd noticing.
 
         `key` is the index of an item assignment, else None.
         """
-        if memory is None or not memory.saves:
-            return
         base, part = private.base_of(target), written_part(target, key)
         for saved in self._within_reach(memory, target, part):
             tensor = saved.tensor()

@@ -91,16 +91,17 @@ class Attributes:
             stamp = (id(frame), self._recording.op_count, self._recording.pass_count)
             if self._zero_grad[0] != stamp:
                 self._zero_grad = stamp, self._journal.sites.index(frame)
-            self._journal.leaf_copies.before_clearing([leaf.id], self._zero_grad[1])
-            self._journal.ledger.cleared(leaf, self._zero_grad[1])
+            self._journal.leaf_copies.before_clearing([leaf], self._zero_grad[1])
+            self._journal.ledger.cleared([leaf], self._zero_grad[1])
 
     def begin_grad_set(
         self, info: OpInfo, func: Any, args: Any, kwargs: dict[str, Any], frame: FrameType
     ) -> Call | None:
         call = self._forward.begin(info, func, args, kwargs, frame)
-        if (entry := self._tensors.entries.get(id(args[0]))) is not None:
+        entry = self._tensors.entries.get(id(args[0]))
+        if entry is not None and (leaf := self._recording.leaves.get(entry.value.leaf)):
             site = NOWHERE if call is None else call.where.spot.index
-            self._journal.leaf_copies.before_clearing([entry.value.leaf], site)
+            self._journal.leaf_copies.before_clearing([leaf], site)
         return call
 
     def grad_was_set(self, call: Call, result: None) -> None:
@@ -109,7 +110,7 @@ class Attributes:
         if (leaf := self._recording.leaves.get(entry.value.leaf)) is None:
             return
         if len(call.tensors) == 1:
-            self._journal.ledger.cleared(leaf, spot.index)
+            self._journal.ledger.cleared([leaf], spot.index)
             return
         memory = self._tensors.memory_of(call.tensors[1])
         if memory is not None and memory.grad_of:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ...records import Pass, Value
+from ..gradients.ledger import mark
 from ..journal import Journal
 from ..pytorch import measure, private
 from ..pytorch.nodes import behind
@@ -173,7 +174,8 @@ class Backward:
             value = self._recording.values[wrt]
             if leaf := self._recording.leaves.get(value.leaf):
                 run.leaf_got(leaf, (grad,))
-                reached.append((leaf, grad))
+                reached.append((leaf, grad, mark(grad)))
+                leaf.summed, leaf.inherited = 1, False
             else:
                 run.value_got(value, grad)
             if grad is not tensor and not any(grad is each for each in call.tensors):
@@ -182,9 +184,7 @@ class Backward:
                 )
                 values.append(made.value)
         self._journal.pending.fetch()
-        for leaf, grad in reached:
-            run.leaf_left(leaf, grad, summed=False)
-            leaf.summed, leaf.inherited = 1, False
+        run.leaves_left(reached)
         return values
 
     def _close(self, run: RunningPass) -> None:

@@ -98,7 +98,7 @@ def _write_to_gradient(journal: Journal, call: Call, target: Tensor, memory: Mem
     grad = target if owner is None else owner.grad
     if _zeroes(call):
         if grad is None or target.numel() == grad.numel():
-            journal.ledger.cleared(leaf, spot.index, grad)
+            journal.ledger.zeroed(leaf, spot.index, grad)
     elif call.info.name in _SCALING and journal.ledger.is_cleared(leaf):
         journal.ledger.still_cleared(leaf, grad)  # zeros that were clipped are still no gradient
     elif not spot.via:

@@ -8,6 +8,7 @@ import math
 import operator
 import weakref
 from collections.abc import Iterator
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -17,12 +18,12 @@ from torch import Tensor
 from ...records import NOWHERE, Leaf, Optimizer, Step, Write
 from ..journal import Journal
 from ..pytorch import measure
-from ..tensors.identity import Entry, tensors_in
+from ..tensors.identity import tensors_in
 from . import routine
 from .closures import with_closure
 from .updates import Before, Updates, is_due
 
-_PARAMS = operator.itemgetter("params")
+_PARAMS, _ID = operator.itemgetter("params"), operator.attrgetter("id")
 
 
 class Optimizers:
@@ -33,7 +34,7 @@ class Optimizers:
         self._known: dict[int, tuple[weakref.ref[Any], Optimizer]] = {}
         self._stepping: tuple[int, int] | None = None  # the optimizer and the frame of its step
         self._step: Step | None = None
-        self._updated: list[tuple[Leaf, Entry]] = []  # by that step
+        self._updated: list[Leaf] = []  # by that step
         self._before: Before | None = None
         self._is_skipping = False  # a fused step that a GradScaler has told to do nothing
         self._last_stepped = (0, 0)  # an optimizer, and the count of passes at that time
@@ -120,12 +121,10 @@ class Optimizers:
             write = Write(
                 self._tensors.next_id(), step.site, step.step, record.kind, 0, "optimizer"
             )
-            for leaf, entry in self._updated:
+            for leaf in self._updated:
                 leaf.updated, leaf.update_site = write.id, step.site
-                write.target = leaf.value
-                if (tensor := entry()) is not None:
-                    self._journal.door.has_written(write, tensor, entry.memory)
-            if write.target:
+            if self._updated:
+                self._journal.door.has_updated(write, self._updated)
                 self._recording.writes.append(write)
             self._journal.step_is_over = True
             self._book(optimizer, record, step)
@@ -137,16 +136,10 @@ class Optimizers:
         if self._is_skipping:
             self._skip(record, step.site)
             return
-        record.skips, missing, leaves = 0, set(step.missing), iter(record.leaves)
+        record.skips, idle, numbers = 0, set(step.missing), iter(record.leaves)
         for group in optimizer.param_groups:
-            rate = routine.setting(group, "lr")
-            for _, number in zip(group["params"], leaves, strict=False):
-                leaf = self._recording.leaves[number]
-                if number not in missing:
-                    update = self._updates.of(leaf, record.id)
-                    update.steps, update.rate = update.steps + 1, rate
-                elif leaf.requires_grad:
-                    self._updates.of(leaf, record.id).skipped += 1
+            leaves = map(self._recording.leaves.__getitem__, islice(numbers, len(group["params"])))
+            self._updates.stepped(leaves, idle, record.id, routine.setting(group, "lr"))
         before, self._before = self._before, None
         if before is not None:
             self._updates.compare(before)
@@ -175,9 +168,9 @@ class Optimizers:
             record = self.note(optimizer)
             record.clears += 1
             site = where.spot.index
-            journal.leaf_copies.before_clearing(record.leaves, site)
-            for leaf in filter(None, map(self._recording.leaves.get, record.leaves)):
-                journal.ledger.cleared(leaf, site)
+            leaves = list(filter(None, map(self._recording.leaves.get, record.leaves)))
+            journal.leaf_copies.before_clearing(leaves, site)
+            journal.ledger.cleared(leaves, site)
 
     @contextlib.contextmanager
     def _in_closure(self) -> Iterator[None]:
@@ -191,10 +184,11 @@ class Optimizers:
         journal, poisoned = self._journal, ""
         with journal.unseen():
             record = self._known[id(optimizer)][1]
-            leaves = self._leaves(record, parameters_of(optimizer))
-            grads = [(leaf, tensor.grad if tensor.is_leaf else None) for leaf, tensor in leaves]
-            missing, fresh = journal.ledger.stepped(grads)
-            if not record.steps and any(x.applied and not x.passes for x, _ in leaves):
+            parameters = parameters_of(optimizer)
+            leaves = self._leaves(record, parameters)
+            grads = [tensor.grad if tensor.is_leaf else None for tensor in parameters]
+            missing, fresh = journal.ledger.stepped(leaves, grads)
+            if not record.steps and any(x.applied and not x.passes for x in leaves):
                 journal.gap(
                     "The optimizer applied gradients from a pass that was not seen: from before "
                     "the trace, another thread, or a sharding wrapper."
@@ -207,27 +201,27 @@ class Optimizers:
                 passes[-1].id if passes else 0, routine.largest(optimizer.param_groups, "lr"),
             )  # fmt: skip
             self.routine.describe(self._step, record, optimizer)
-            self._prepare_update(optimizer, leaves, set(missing))
+            idle = set(missing)
+            self._updated = [x for x in leaves if x.id not in idle] if idle else leaves
+            self._prepare_update(optimizer, parameters)
             if is_first_call:  # L-BFGS moves the weights between the calls of its closure
-                self._look(optimizer, record, leaves, set(missing))
+                self._look(optimizer, record)
             # GradScaler hands a fused optimizer `found_inf`, and it then skips the step itself.
             if journal.settings.on_nan is not None and not hasattr(optimizer, "found_inf"):
-                poisoned = _first_nonfinite(grads, journal.settings.every > 1)
+                poisoned = _first_nonfinite(leaves, grads, journal.settings.every > 1)
         if poisoned and journal.settings.on_nan is not None:
             self._stepping, self._step, self.inside = None, None, False
             journal.settings.on_nan(poisoned, 0)
 
-    def _look(
-        self, optimizer: Any, record: Optimizer, leaves: list[tuple[Leaf, Tensor]], idle: set[int]
-    ) -> None:
+    def _look(self, optimizer: Any, record: Optimizer) -> None:
         self._is_skipping, given = False, vars(optimizer)
         if isinstance(found := given.get("found_inf"), Tensor):
             self._journal.pending.read(found, lambda n: setattr(self, "_is_skipping", bool(n)))
-        active = [(leaf, tensor) for leaf, tensor in leaves if leaf.id not in idle]
         # Some loops make a new optimizer for each step, so the count is the leaf's.
-        if active and is_due(self._updates.of(active[0][0], record.id)):
+        if self._updated and is_due(self._updates.of(self._updated[0], record.id)):
             scale = given.get("grad_scale")
-            self._before = self._updates.look(active, 1.0 if scale is None else float(scale) or 1.0)
+            factor = 1.0 if scale is None else float(scale) or 1.0
+            self._before = self._updates.look(self._updated, factor)
 
     def _check_state(self, optimizer: Any, record: Optimizer) -> None:
         def note(total: float) -> None:
@@ -240,10 +234,8 @@ class Optimizers:
                 if data is not None and data.dim() and data.numel():
                     self._journal.pending.read(measure.largest(data), note)
 
-    def _prepare_update(
-        self, optimizer: Any, leaves: list[tuple[Leaf, Tensor]], skipped: set[int]
-    ) -> None:
-        journal, entries = self._journal, self._tensors.entries
+    def _prepare_update(self, optimizer: Any, parameters: list[Tensor]) -> None:
+        journal = self._journal
         # Fused kernels and other people's optimizers may write without autograd noticing.
         trusted, nesterov = type(optimizer).__module__.startswith("torch.optim"), False
         for group in optimizer.param_groups:
@@ -251,18 +243,17 @@ class Optimizers:
             nesterov = nesterov or group.get("nesterov")
         if not trusted or nesterov:
             journal.leaf_copies.settle()  # these may also write to the gradients
-        journal.door.will_write([tensor for _, tensor in leaves], trusted)
-        self._updated = [(x, entries[id(tensor)]) for x, tensor in leaves if x.id not in skipped]
+        journal.door.will_write(parameters, trusted)
 
-    def _leaves(self, record: Optimizer, parameters: list[Tensor]) -> list[tuple[Leaf, Tensor]]:
-        pairs, record.leaves = [], []
-        for tensor in parameters:
-            leaf = self._tensors.leaf_of(tensor, record.site)
-            pairs.append((leaf, tensor))
-            record.leaves.append(leaf.id)
-            if record.id not in leaf.optimizers:
-                leaf.optimizers = (*leaf.optimizers[-7:], record.id)
-        return pairs
+    def _leaves(self, record: Optimizer, parameters: list[Tensor]) -> list[Leaf]:
+        leaf_of, site = self._tensors.leaf_of, record.site
+        leaves = [leaf_of(tensor, site) for tensor in parameters]
+        if record.leaves != (numbers := list(map(_ID, leaves))):
+            record.leaves = numbers
+            for leaf in leaves:
+                if record.id not in leaf.optimizers:
+                    leaf.optimizers = (*leaf.optimizers[-7:], record.id)
+        return leaves
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -270,9 +261,9 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in groups for tensor in group["params"] if isinstance(tensor, Tensor)]
 
 
-def _first_nonfinite(grads: list[tuple[Leaf, Tensor | None]], may_be_unwatched: bool) -> str:
+def _first_nonfinite(leaves: list[Leaf], grads: list[Tensor | None], may_be_unwatched: bool) -> str:
     """The pass's norms only raise the suspicion: the user may have repaired the gradients."""
-    for leaf, grad in grads:
+    for leaf, grad in zip(leaves, grads, strict=True):
         is_known = leaf.passes and leaf.norm is not None and not may_be_unwatched
         if grad is not None and not (is_known and math.isfinite(leaf.norm or 0)):
             size = measure.norm(grad)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import threading
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...records import UNMEASURED, Leaf, Name, Pass, Value
-from ..gradients.ledger import mark
+from ...records import UNMEASURED, Leaf, Pass, Value
+from ..gradients.kept import Slots
+from ..gradients.ledger import Gradient, Mark, mark
 from ..journal import Journal
 from ..pytorch import measure, private, raw
-from ..pytorch.private import AccumulateGrad, Node
+from ..pytorch.private import AccumulateGrad, Node, has_user_hooks
 from ..tensors.identity import Origin
 from .step_hooks import StepHooks, needs_a_look
 
 _SMALL = 4096  # gradients up to this many elements are kept even without a name
 _COUNT_ZEROS = 256
+_ID = operator.attrgetter("id")
 _running_node = private.SharedHook.running_node
 
 
@@ -38,10 +40,9 @@ class RunningPass:
         self._handles: list[Any] = []
         self._held: list[object] = []  # until the pass ends
         self._hooked: list[Origin] = []
-        self._slots: dict[int, list[Hashable]] = {}
-        self._leaves: dict[int, Tensor] = {}
-        self._marks: dict[int, tuple[int, int]] = {}
-        self._plain: set[int] = set()  # leaves whose .grad will be this pass's own gradient
+        self._slots: dict[int, Slots] = {}
+        self._plain: list[tuple[Leaf, Tensor]] = []  # whose .grad will be this pass's own gradient
+        self._others: list[tuple[Leaf, Tensor, Mark | None]] = []  # with no mark, it has a hook
         self.latest = 0
         self.customs: dict[int, type] = {}
         self.threads: set[int] = set()  # that ran its steps, if it creates a graph
@@ -59,13 +60,12 @@ class RunningPass:
         if shared is not None:
             handles.append(shared)
             shared.renew(self._first_output_got)
-        stack, seen, runs_python = list(roots), {None, *roots}, False
+        stack, seen, runs_python, ends = list(roots), {None, *roots}, False, []
         while stack:
             node = stack.pop()
             kind = type(node)
             if kind is AccumulateGrad:
-                if record.kind == "backward":
-                    self._hook_leaf(node)
+                ends.append(node)
                 continue
             origin = tensors.origin_of(node)
             if origin is not None:
@@ -80,8 +80,10 @@ class RunningPass:
                 if child not in seen:
                     seen.add(child)
                     stack.append(child)
-        if runs_python and record.kind == "backward":
-            self._note_other_leaves()
+        if record.kind == "backward":
+            self._hook_leaves(ends)
+            if runs_python:
+                self._note_other_leaves()
 
     def unhook(self) -> None:
         while self._handles:
@@ -91,18 +93,14 @@ class RunningPass:
 
     def choose_what_to_keep(self) -> None:
         """Of the values that share a name and a line, as in a loop, the last one."""
-        winners: dict[tuple[Name | str, int, str], Value] = {}
-        candidates = [self._values[each] for each in self.record.wrt]
+        values, slots = [self._values[each] for each in self.record.wrt], self._slots
         for origin in self._hooked:
-            candidates += [v for _, v in origin] if origin.earlier else [origin.value]
-        for value in candidates:
-            for name in value.names or (value.op,):
-                slot = (name, value.site, value.module)
-                if slot not in winners or winners[slot].id < value.id:
-                    winners[slot] = value
+            values += [v for _, v in origin] if origin.earlier else (origin.value,)
+        values.sort(key=_ID)
+        winners = {(name, v.site, v.module): v for v in values for name in v.names or (v.op,)}
         for slot, value in winners.items():
             if value.names or value.size <= _SMALL:
-                self._slots.setdefault(value.id, []).append(slot)
+                slots[value.id] = (*slots.get(value.id, ()), slot)
 
     def note_blind_steps(self) -> None:
         """Such a step that gives zeros does so for any input."""
@@ -132,48 +130,53 @@ class RunningPass:
                     )
             journal.kept.pin([*record.grads, *record.kept.values()])
 
-    def _hook_leaf(self, node: Node) -> None:
-        tensor = node.variable
-        leaf = self._journal.tensors.leaf_of(tensor, self.record.site)
-        self._leaves[leaf.id] = tensor
-        grad = tensor.grad
-        self._journal.ledger.before_pass(leaf, grad)
-        if (
-            grad is None
-            and leaf.applied
-            and not (self._distributed or private.has_user_hooks(tensor))
-        ):
-            self._plain.add(leaf.id)
-        else:
-            self._handles.append(node.register_prehook(functools.partial(self._leaf_hook, leaf)))
+    def _hook_leaves(self, nodes: list[Node]) -> None:
+        leaf_of, ledger = self._journal.tensors.leaf_of, self._journal.ledger
+        for node in nodes:
+            tensor = node.variable
+            leaf, grad = leaf_of(tensor, self.record.site), tensor.grad
+            ledger.before_pass(leaf, grad)
+            if grad is None and leaf.applied and not (self._distributed or has_user_hooks(tensor)):
+                self._plain.append((leaf, tensor))
+            else:
+                self._others.append((leaf, tensor, None))
+                hook = functools.partial(self._leaf_hook, leaf)
+                self._handles.append(node.register_prehook(hook))
 
     def _note_other_leaves(self) -> None:
         """A reentrant checkpoint runs a pass of its own, to leaves that are not in this graph."""
-        tensors = self._journal.tensors
-        for number in tensors.leaf_tensors.keys() - self._leaves.keys():
-            tensor = tensors.tensor_of(number)
+        journal, known = self._journal, {x.id for x, _ in self._plain}
+        known.update(x.id for x, _, _ in self._others)
+        for number in journal.tensors.leaf_tensors.keys() - known:
+            tensor, leaf = journal.tensors.tensor_of(number), journal.recording.leaves[number]
             if tensor is not None and tensor.requires_grad and tensor.is_leaf:
-                self._leaves[number], self._marks[number] = tensor, mark(tensor.grad)
+                self._others.append((leaf, tensor, mark(tensor.grad)))
                 if tensor.grad is None:
-                    self._journal.ledger.before_pass(self._journal.recording.leaves[number], None)
+                    journal.ledger.before_pass(leaf, None)
 
     def collect_leaves(self) -> None:
         """After `backward`, see what each leaf has in `.grad`."""
         journal, record, norms = self._journal, self.record, self.record.leaves
-        tensors, self._leaves, marks = self._leaves, {}, self._marks
-        reached = []
-        for number, tensor in tensors.items():
-            grad = tensor.grad
-            is_plain = number in self._plain
-            if grad is not None and (is_plain or (number in marks and marks[number] != mark(grad))):
-                self._measure(grad, norms, number)
-            if number in norms:
-                reached.append((journal.recording.leaves[number], grad))
-                record.used = record.used or (not is_plain and private.has_user_hooks(tensor))
+        plain, others, self._plain, self._others = self._plain, self._others, [], []
+        gradients: list[Gradient] = []
+        for leaf, tensor in plain:
+            if (grad := tensor.grad) is not None:
+                self._measure(grad, norms, leaf.id)
+                gradients.append((leaf, grad, (id(grad), private.version(grad))))
+        journal.ledger.opened(record, gradients)
+        for leaf, tensor, before in others:
+            if before and (grad := tensor.grad) is not None and before != mark(grad):
+                self._measure(grad, norms, leaf.id)
         journal.pending.fetch()
-        for leaf, grad in reached:
-            journal.ledger.after_pass(record, leaf, grad, leaf.id in self._plain)
-            self.leaf_left(leaf, grad, leaf.summed > 1 or leaf.inherited)
+        for leaf, tensor, _ in others:
+            if leaf.id in norms:
+                record.used = record.used or has_user_hooks(tensor)
+                journal.ledger.after_pass(record, leaf, grad := tensor.grad)
+                if grad is None:
+                    leaf.norm = norms[leaf.id]
+                else:
+                    gradients.append((leaf, grad, mark(grad)))
+        self.leaves_left(gradients)
         journal.pending.fetch()
 
     def _first_output_got(self, grad: Tensor | None) -> None:
@@ -223,19 +226,18 @@ class RunningPass:
         if grads[0] is not None:
             self._measure(grads[0], self.record.leaves, leaf.id)
 
-    def leaf_left(self, leaf: Leaf, grad: Tensor | None, summed: bool) -> None:
-        """Note the gradient that the user now sees."""
-        journal, record = self._journal, self.record
-        leaf.norm = record.leaves.get(leaf.id)
-        if grad is None:
-            return
-        # DDP replaces the gradient with the average over ranks.
-        if summed or self._distributed:
-            journal.pending.norm(grad, functools.partial(setattr, leaf, "norm"))
-        if leaf.passes < 2 or leaf.zeros:
-            self._count_zeros(leaf, grad)
-        forced = self._keeps and self._is_forced(leaf)
-        journal.leaf_copies.keep(leaf, grad, record.site, forced, record.kind == "backward")
+    def leaves_left(self, gradients: list[Gradient]) -> None:
+        """Note the gradients that the user now sees."""
+        journal, norms = self._journal, self.record.leaves
+        for leaf, grad, _ in gradients:
+            leaf.norm = norms[leaf.id]
+            # DDP replaces the gradient with the average over ranks.
+            if leaf.summed > 1 or leaf.inherited or self._distributed:
+                journal.pending.norm(grad, functools.partial(setattr, leaf, "norm"))
+            if leaf.passes < 2 or leaf.zeros:
+                self._count_zeros(leaf, grad)
+        forced = {x.id for x, _, _ in gradients if self._is_forced(x)} if self._keeps else ()
+        journal.leaf_copies.keep(gradients, self.record, forced)
 
     def _count_zeros(self, leaf: Leaf, grad: Tensor) -> None:
         data = measure.readable(grad)

@@ -52,11 +52,25 @@ class Updates:
         update.optimizer = optimizer or update.optimizer
         return update
 
-    def look(self, leaves: Iterable[tuple[Leaf, Tensor]], scale: float = 1.0) -> Before | None:
+    def stepped(
+        self, leaves: Iterable[Leaf], idle: set[int], optimizer: int, rate: float | None
+    ) -> None:
+        updates, began = self._updates, self._recording.round_began
+        for leaf in leaves:
+            if leaf.id not in idle:
+                update = updates.get(leaf.id)
+                if update is None or update.id < began or update.optimizer != optimizer:
+                    update = self.of(leaf, optimizer)
+                update.steps, update.rate = update.steps + 1, rate
+            elif leaf.requires_grad:
+                self.of(leaf, optimizer).skipped += 1
+
+    def look(self, leaves: list[Leaf], scale: float = 1.0) -> Before | None:
         """`scale` is a factor that the step itself will take out of the gradients."""
         chosen, parts, moves = [], [], []
-        for leaf, tensor in leaves:
-            if (part := samples.part_of(tensor)) is not None:
+        for leaf in leaves:
+            tensor = self._tensors.tensor_of(leaf.id)
+            if tensor is not None and (part := samples.part_of(tensor)) is not None:
                 chosen.append(leaf)
                 parts.append(part)
                 moves.append(Move(0, 0.0, 0.0, 0.0, 0.0))
@@ -108,11 +122,9 @@ class Updates:
         """A hand-written update may be many writes: all that happens up to the next step."""
         leaves, optimizers = self._recording.leaves, self._recording.optimizers
         self._pass, self._before = backward.id, None
-        self._loose = [
-            leaf
-            for leaf in map(leaves.__getitem__, backward.leaves)
-            if not any(optimizers[n].steps for n in leaf.optimizers if n in optimizers)
-        ]
+        stepping = {number for number, each in optimizers.items() if each.steps}
+        reached = map(leaves.__getitem__, backward.leaves)
+        self._loose = [leaf for leaf in reached if stepping.isdisjoint(leaf.optimizers)]
 
     def before_write(self) -> None:
         """The user's code is about to write to a leaf."""
@@ -121,10 +133,10 @@ class Updates:
         update = self._updates.get(self._loose[0].id)
         if update and update.id > self._recording.round_began and not is_due(update):
             return
-        alive = [(x, t) for x in self._loose if (t := self._tensors.tensor_of(x.id)) is not None]
-        before = self._before = self.look(alive)
+        before = self._before = self.look(self._loose)
         if before is not None:
-            grads = [tensor.grad for leaf, tensor in alive]
+            tensors = (self._tensors.tensor_of(leaf.id) for leaf in before.leaves)
+            grads = [tensor.grad for tensor in tensors if tensor is not None]
             parts = [p for g in grads if g is not None and (p := samples.part_of(g)) is not None]
             if [len(each) for each in parts] == before.sizes:
                 before.gradients = samples.joined(parts)

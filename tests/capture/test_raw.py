@@ -1,0 +1,90 @@
+"""What is read as bytes is what torch itself says, or is left to torch."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gradmagic.capture.pytorch import raw
+
+elements = st.lists(st.floats(width=32), min_size=1, max_size=40)
+
+
+@given(st.lists(elements, min_size=1, max_size=5))
+def test_norms_are_those_of_float64(lists):
+    tensors = [torch.tensor(each) for each in lists]
+    norms = raw.norms([raw.floats_of(each) for each in tensors])
+    expected = [each.double().square().sum().sqrt().item() for each in tensors]
+    assert norms == pytest.approx(expected, rel=1e-12, abs=0, nan_ok=True)
+
+
+@given(elements, st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
+def test_the_all_clear_is_never_wrong_and_misses_only_huge_numbers(numbers, dtype):
+    tensor = torch.tensor(numbers).to(dtype)
+    if raw.is_finite(tensor):
+        assert tensor.isfinite().all()
+    else:
+        assert not tensor.abs().max() < 1e38
+
+
+def test_a_view_gives_its_own_elements():
+    base = torch.arange(12.0).view(3, 4)
+    base[0, 0] = base[2, 3] = math.nan
+    assert torch.equal(raw.as_tensor(raw.floats_of(base[1]), (2, 2)), base[1].view(2, 2))
+    assert raw.is_finite(base[1])
+    assert not raw.is_finite(base[2])
+
+
+def test_the_memory_can_still_grow():
+    tensor = torch.ones(3)
+    assert raw.floats_of(tensor)
+    assert raw.is_finite(tensor)
+    assert tensor.resize_(100).numel() == 100
+
+
+UNUSUAL = {
+    "strided": lambda: torch.ones(4, 4)[:, 0],
+    "expanded": lambda: torch.ones(1).expand(4),
+    "sparse": lambda: torch.ones(4).to_sparse(),
+    "compressed": lambda: torch.ones(2, 2).to_sparse_csr(),
+    "meta": lambda: torch.ones(4, device="meta"),
+    "empty": lambda: torch.ones(0),
+    "half": lambda: torch.ones(4, dtype=torch.float16),
+    "large": lambda: torch.ones(raw.LIMIT // 4 + 1),
+    "subclass": lambda: torch.ones(4).as_subclass(type("Own", (torch.Tensor,), {})),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_unusual_tensors_are_not_read(kind):
+    tensor = UNUSUAL[kind]()
+    assert raw.floats_of(tensor) is None
+    assert not raw.is_finite(tensor)
+
+
+def test_a_lazy_negation_is_not_read_with_the_wrong_sign():
+    tensor = torch.tensor([1 + 2j]).conj().imag
+    assert tensor.is_neg()
+    assert raw.floats_of(tensor) is None
+
+
+def test_a_batched_tensor_is_not_read():
+    seen = []
+
+    def look(row):
+        seen.append((raw.floats_of(row), raw.is_finite(row)))
+        return row
+
+    torch.vmap(look)(torch.ones(2, 3))
+    assert seen == [(None, False)]
+
+
+def test_a_storage_that_was_freed_is_not_read():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    is_read = raw.floats_of(tensor) is not None or raw.is_finite(tensor)
+    del tensor  # a failure's report would print it
+    assert not is_read
