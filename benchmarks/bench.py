@@ -11,6 +11,7 @@ Peak memory needs a process for each tool, and so does torchlens, which leaves t
 import contextlib
 import importlib.util
 import json
+import multiprocessing
 import os
 import resource
 import statistics
@@ -31,7 +32,6 @@ ROUNDS = {"transformer": 15, "mlp": 25, "tiny_ops": 25, "distilgpt2": 5}
 LONG = {"long_mlp": 2000, "small_model": 2000, "rollouts": 400}  # steps
 WORKS = ["transformer", "mlp", "tiny_ops", *LONG, "distilgpt2"]
 WITH_TORCHLENS = ("transformer", "mlp")
-WAITING = "waiting\n"
 ON_GPU = workloads.DEVICE == "cuda"
 if ON_GPU:  # the other rows leave it idle most of the time
     WORKS.append("large_distilgpt2")
@@ -96,37 +96,41 @@ def time_work(work, *tools):
 
 
 def time_long_loop(work, *tools):
-    """One process for each tool. Only one of them runs at any time."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    children = {
-        tool: subprocess.Popen(command_for(take_turns, work, tool), **pipes)
-        for tool in ("plain", *tools)
-    }
-    answers = {tool: child.stdout.readline() for tool, child in children.items()}
-    while answers["plain"] == WAITING:
-        for tool, child in children.items():
-            print(file=child.stdin, flush=True)
-            answers[tool] = child.stdout.readline()
-    for child in children.values():
-        child.communicate()
-    base = float(answers["plain"])
-    return {"plain": base, **{tool: float(answers[tool]) / base for tool in tools}}
+    """One process for each tool. Only one of them runs at any time, and all on the same core.
+
+    They are forks: processes that start apart differ in speed by some percent, by their layout.
+    """
+    pipes, fork = [], multiprocessing.get_context("fork")
+    if hasattr(os, "sched_setaffinity") and not ON_GPU:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for tool in ("plain", *tools):
+        ours, theirs = fork.Pipe()
+        fork.Process(target=take_turns, args=(work, tool, theirs)).start()
+        theirs.close()
+        pipes.append(ours)
+    answers = [pipe.recv() for pipe in pipes]
+    while answers[0] is None:
+        for index, pipe in enumerate(pipes):
+            pipe.send(None)
+            answers[index] = pipe.recv()
+    base, *others = answers
+    return {"plain": base, **{tool: each / base for tool, each in zip(tools, others, strict=True)}}
 
 
-def take_turns(work, tool):
+def take_turns(work, tool, pipe):
     waited = 0.0
 
     def wait():
         nonlocal waited
         start = clock()
-        print(WAITING, end="", flush=True)
-        sys.stdin.readline()
+        pipe.send(None)
+        pipe.recv()
         waited += clock() - start
 
     build = getattr(workloads, work)
     run = build(LONG[work], wait)
     seconds(tool, build(10))
-    return seconds(tool, run) - waited
+    pipe.send(seconds(tool, run) - waited)
 
 
 def time_torchlens(work):
@@ -167,7 +171,7 @@ def table(works):
     for work in works:
         tools, lens = ("traced", "anomaly"), ""
         if work in LONG:
-            times = time_long_loop(work, "sampled", *tools)
+            times = apart(time_long_loop, work, "sampled", *tools)
         else:
             times = apart(time_work, work, *tools)
         every = f"{times['sampled']:.3f}×" if work in LONG else ""
