@@ -67,13 +67,12 @@ def still_weights(flow: Flow) -> Iterator[Symptom]:
 
 
 def _never_gets_going(run: Progress) -> bool:
-    pace, optimizer = run.pace(), run.optimizer
-    rates = [rate for _, rate in run.rates]
+    optimizer, rates = run.optimizer, [rate for _, rate in run.rates]
     if rates and not any(rates):  # a warm-up by epochs spends its first one there
         return optimizer is not None and not optimizer.scheduled
     if is_never_scheduled(run) and run.steps >= MANY_STEPS and is_left_poor(run, 0.75):
         return True
-    if pace > 3e-4 or run.is_warming_up or run.falls(0.05, 0):
+    if run.falls(0.05, 0) or run.is_warming_up or (pace := run.pace()) > 3e-4:
         return False
     if run.chance is None:  # it may have converged, so the rate has to tell
         return pace < 1e-5 and 0 < max(rates, default=0) < 2e-6 and run.steps >= MANY_STEPS / 2
@@ -97,7 +96,8 @@ def stops_early(run: Progress) -> bool:
     if not run.rates or run.steps < MANY_STEPS / 2:
         return False
     first, optimizer = run.rates[0][1], run.optimizer
-    has_faded = all(rate < 1e-3 * first for step, rate in run.rates if step > run.steps / 3)
+    later = [rate for step, rate in run.rates if step > run.steps / 3]  # sampling may leave none
+    has_faded = bool(later) and max(later) < 1e-3 * first
     if not has_faded or optimizer is None or run.pace(1 / 3) > 3e-5:
         return False
     # Such a scheduler waits for the loss, so it may only have found the end.
