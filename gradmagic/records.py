@@ -454,7 +454,6 @@ class Surprise(Struct, gc=False):
     kind: Literal["loss", "gradient", "jump", "skip"]  # the first two were not finite
     number: float  # the loss, or the norm of the gradients
     usual: float = 0.0  # the largest recent norm before a jump
-    optimizer: int = 0  # that applied the gradients
     leaves: tuple[int, ...] = ()
 
 

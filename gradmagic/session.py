@@ -66,7 +66,7 @@ class Session:
 
     def begin_episode(self, replaces_round: bool) -> None:
         """Call it before `start`, for each cell of a notebook that is followed as a whole."""
-        self._recorder.episodes.begin(replaces_round)
+        self._recorder.calls.episodes.begin(replaces_round)
         self._found = None
 
     def so_far(self) -> Trace:
@@ -123,7 +123,7 @@ class Session:
         pinned = [step for each in judged.diagnosis.problems for step in each.steps]
         pinned += [each.step for each in judged.diagnosis.flow.passes[: window.FIRST_STEPS]]
         window.compact(flow, step, pinned, recorder.live_leaves(), recorder.journal.kept.present())
-        recorder.forget_dropped()
+        recorder.calls.forget_dropped()
         self._window = step, len(self.recording.values)
 
     def _drop_unused(self, live: list[int]) -> None:

@@ -24,7 +24,7 @@ LAYERS = [
 ]
 CAPTURE = [
     "pytorch", "intercept", "source", "tensors", "saved", "gradients", "journal", "watch",
-    "recorder",
+    "calls", "recorder",
 ]  # fmt: skip
 NOTEBOOK_LIBRARIES = {"IPython", "ipywidgets", "anywidget"}
 MODULES = {

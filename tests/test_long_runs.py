@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradmagic
-from gradmagic.capture import journal, recorder
+from gradmagic.capture import calls, journal
 from gradmagic.capture.saved import hazards
 from gradmagic.capture.tensors.names import Names
 
@@ -185,7 +185,7 @@ def test_past_the_limit_recording_stops_and_the_code_runs_on(monkeypatch):
 
 @pytest.fixture
 def soon_crowded(monkeypatch):
-    monkeypatch.setattr(recorder, "_CROWDED", 500)
+    monkeypatch.setattr(calls, "_CROWDED", 500)
 
 
 @pytest.mark.parametrize("with_graph", [False, True])

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,11 +14,14 @@ elements = st.lists(st.floats(width=32), min_size=1, max_size=40)
 
 
 @given(st.lists(elements, min_size=1, max_size=5))
-def test_norms_are_those_of_float64(lists):
+def test_norms_neither_overflow_nor_underflow(lists):
     tensors = [torch.tensor(each) for each in lists]
     norms = raw.norms([raw.floats_of(each) for each in tensors])
     expected = [each.double().square().sum().sqrt().item() for each in tensors]
-    assert norms == pytest.approx(expected, rel=1e-12, abs=0, nan_ok=True)
+    assert norms == pytest.approx(expected, rel=1e-5, abs=0, nan_ok=True)
+    with np.errstate(all="raise"):
+        alone = [raw.norm(raw.floats_of(each)) for each in tensors]
+    assert alone == pytest.approx(expected, rel=1e-5, abs=0, nan_ok=True)
 
 
 @given(elements, st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))

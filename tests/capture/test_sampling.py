@@ -139,6 +139,22 @@ def test_watching_resumes_after_something_unusual(way, words):
     assert trace.findings == []
 
 
+def test_a_jump_just_after_the_watched_passes_is_caught_without_an_optimizer():
+    loop = Loop()
+    with gradmagic.trace(every=100) as trace:
+        loop.train_by_hand(11, {11: 1000.0})
+    assert trace.gaps[1].endswith("in iteration 11.")
+
+
+@pytest.mark.parametrize("steps", [60, 300])
+def test_a_rate_that_was_not_seen_again_has_not_faded(steps):
+    loop = Loop()
+    loop.x, loop.y = torch.randn(512, 4), torch.randn(512, 1)  # so that much of the loss is left
+    with gradmagic.trace(every=1000) as trace:
+        loop.train(steps)
+    assert trace.findings == []
+
+
 def test_two_optimizers_rest_where_no_graph_is_open():
     generator, critic = nn.Linear(2, 2), nn.Linear(2, 1)
     first, second = (torch.optim.SGD(each.parameters(), lr=0.01) for each in (critic, generator))

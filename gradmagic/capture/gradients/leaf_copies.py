@@ -25,7 +25,7 @@ class LeafCopies:
         owed, site, may_wait = self._owed, backward.site, backward.kind == "backward"
         # A model that was built inside a function may be gone by the end.
         all_outlive = not self._recording.sites[site].callers
-        self._kept.outdate(leaf.id for leaf, _, _ in gradients)
+        self._kept.outdate([leaf.id for leaf, _, _ in gradients])
         for leaf, grad, state in gradients:
             if (
                 may_wait

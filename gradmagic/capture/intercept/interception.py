@@ -19,7 +19,7 @@ from torch.optim import lr_scheduler
 
 from ..pytorch import private
 from ..pytorch.ops import OpInfo, Role
-from .listener import Listener
+from .listener import CallListener, Listener
 from .mode import Mode
 from .patches import Patches, weakref_without_ours
 
@@ -49,12 +49,15 @@ class _Around(Struct):
 
 
 class Interception:
-    def __init__(self, listener: Listener, eager: bool, may_rest: bool) -> None:
-        self._listener, self._eager, self._may_rest = listener, eager, may_rest
+    def __init__(
+        self, listener: Listener, calls: CallListener, eager: bool, may_rest: bool
+    ) -> None:
+        self._listener, self._calls = listener, calls
+        self._eager, self._may_rest = eager, may_rest
         self._is_resting = False  # the mode is off, and only steps and passes are heard
         self._popped = 0  # how many of the user's modes torch has put aside
         self._in_pass = False
-        self._mode = Mode(listener)
+        self._mode = Mode(calls)
         self._patches = Patches()  # lifted while compiled code runs, which would trace into them
         self._lasting = Patches()
         self._for_one_step = Patches()
@@ -198,7 +201,7 @@ class Interception:
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             result = original(scaler, optimizer, *args, **kwargs)
-            if self._is_heard() and self._listener.watching:
+            if self._is_heard() and self._calls.watching:
                 self._listener.scaler_stepped(optimizer, sys._getframe(1))
             return result
 
@@ -227,7 +230,7 @@ class Interception:
             __tracebackhide__ = True
             result = original(kind, *args, **kwargs)
             if self._is_ours():
-                self._listener.rewrapped(info, args, kwargs, result, sys._getframe(1))
+                self._calls.rewrapped(info, args, kwargs, result, sys._getframe(1))
             return result
 
         return construct
@@ -240,7 +243,7 @@ class Interception:
             original = built_in.__get__(None, function)
             if not self._is_ours():
                 return original(*args, **kwargs)
-            return self._listener.apply(function, original, args, kwargs, sys._getframe(1))
+            return self._calls.apply(function, original, args, kwargs, sys._getframe(1))
 
         return apply
 
@@ -293,7 +296,7 @@ class Interception:
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any, depth: int = 1) -> Any:
         __tracebackhide__ = True
-        if not self._is_heard() or not self._listener.watching:
+        if not self._is_heard() or not self._calls.watching:
             return None
         changed = self._listener.before_step(optimizer, args, kwargs, sys._getframe(depth))
         # Without a closure, torch's optimizers run none of the user's code, and thousands of ops.
@@ -333,7 +336,7 @@ class Interception:
         @functools.wraps(original)
         def zero_grad(optimizer: Any, set_to_none: bool = True) -> Any:
             __tracebackhide__ = True
-            if not set_to_none or not self._is_ours() or not self._listener.watching:
+            if not set_to_none or not self._is_ours() or not self._calls.watching:
                 return original(optimizer, set_to_none)
             self._listener.before_clearing(optimizer, sys._getframe(1))
             return self._unwatched(original, optimizer, set_to_none)
@@ -362,10 +365,10 @@ class Interception:
 
         def switch(callback: Any) -> Any:
             # A compiled function calls this once on the way in and once on the way out.
-            frame = sys._getframe(1)
-            if threading.get_ident() == self._thread:
+            if (callback is not None or self._compiled) and threading.get_ident() == self._thread:
+                frame = sys._getframe(1)
                 if self._compiled is None:
-                    if callback is not None and frame.f_code.co_name == "compile_wrapper":
+                    if frame.f_code.co_name == "compile_wrapper":
                         self._enter_compiled(frame)
                 elif self._compiled[0] == id(frame):
                     self._leave_compiled()

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from ..pytorch.ops import OpInfo
 
 
-class Listener(Protocol):
+class CallListener(Protocol):
     watching: bool
 
     # A torch function. What `before` returns, unless it is None, goes to `after` or `failed`.
@@ -24,6 +24,9 @@ class Listener(Protocol):
     def rewrapped(
         self, info: OpInfo, args: Any, kwargs: Any, result: Any, frame: FrameType
     ) -> None: ...
+
+
+class Listener(Protocol):
     def swapped(self, tensor: Any) -> None: ...
     def inference_entered(self, mode: Any, frame: FrameType) -> None: ...
     def module_made(self, module: Any, frame: FrameType) -> None: ...

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..pytorch import private
 from ..pytorch.ops import OpInfo, Role, describe
-from .listener import Listener
+from .listener import CallListener
 
 _SET_GRAD_MODE = private.set_grad_mode
 _HANDLE = handle_torch_function.__code__
@@ -25,9 +25,9 @@ def _relay(func: Any, args: Any, kwargs: Any) -> Any: return func(*args, **kwarg
 
 
 class Mode(TorchFunctionMode):
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: CallListener) -> None:
         super().__init__()
-        self._listener: Listener | None = listener
+        self._listener: CallListener | None = listener
         self._infos: dict[Any, OpInfo] = {}
         self._relays: dict[tuple[int, int], tuple[Callable[..., Any], object]] = {}
 

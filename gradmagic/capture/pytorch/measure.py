@@ -129,14 +129,11 @@ def plain_norm(tensor: Tensor) -> float | None:
 
 def total_norm(tensors: list[Tensor]) -> float:
     """As `norm`, over all of them. It waits for their device."""
-    small, norms = [], []
-    for each in tensors:
-        if floats := raw.floats_of(each):
-            small.append(floats)
-        else:
-            norms.append(plain_norm(each) or norm(each) or 0.0)
-    if small:
-        norms += raw.norms([b"".join(small)])
+    parts = [*map(raw.floats_of, tensors)]
+    norms = [raw.norm(b"".join(filter(None, parts)))] if any(parts) else []
+    if not all(parts):
+        rest = (each for each, floats in zip(tensors, parts, strict=True) if not floats)
+        norms += [plain_norm(each) or norm(each) or 0.0 for each in rest]
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
 

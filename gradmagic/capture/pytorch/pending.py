@@ -41,6 +41,12 @@ class Pending:
         else:
             self.add(scalar.detach().reshape(()).clone(), deliver)
 
+    def loss(self, root: Tensor, deliver: Deliver) -> None:
+        """Its number, if it has just one."""
+        data = measure.readable(root)
+        if data is not None and data.numel() == 1 and data.is_floating_point():
+            self.read(data, deliver)
+
     def norm(self, tensor: Tensor, deliver: Deliver) -> None:
         """As `measure.norm`. If a large tensor's squares leave the range, its largest element."""
         data = measure.readable(tensor)

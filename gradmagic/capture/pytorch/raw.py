@@ -7,9 +7,10 @@ many times a copy of the bytes. `.numpy()` would also leave the memory unable to
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
 import sys
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ import torch
 from torch import Tensor, float32
 
 LIMIT = 2**15  # bytes
-_at = (ctypes.c_char * LIMIT).from_address
+_SMALLEST_SQUARE = 1e-30  # of a norm; below it, float32 may have lost elements
+# Indexed by address. One array for all is much cheaper than one for each tensor.
+_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
+_END = sys.maxsize - LIMIT
 # Which byte of an element has the sign and the upper seven bits of the exponent, and its width.
 _TOP_BYTE = {
     kind: (kind.itemsize - 1 if sys.byteorder == "little" else 0, kind.itemsize)
@@ -30,8 +34,8 @@ def floats_of(tensor: Tensor) -> bytes | None:
     if type(tensor) is Tensor and tensor.dtype is float32 and tensor.is_cpu:
         try:
             size, address = tensor.nbytes, tensor.data_ptr()
-            if 0 < size <= LIMIT and address and tensor.is_contiguous() and not tensor.is_neg():
-                return _at(address)[:size]  # type: ignore[return-value]
+            if size <= LIMIT and address and tensor.is_contiguous() and not tensor.is_neg():
+                return _MEMORY[address : address + size] or None
         except RuntimeError:  # batched or sparse
             pass
     return None
@@ -42,11 +46,23 @@ def as_tensor(floats: bytes, shape: tuple[int, ...]) -> Tensor:
 
 
 def norms(parts: Sequence[bytes]) -> list[float]:
-    """In float64, where the squares can neither overflow nor underflow."""
-    starts = np.array([0, *accumulate(map(len, parts[:-1]))]) // 4
+    numbers, starts = np.frombuffer(b"".join(parts), np.float32), _starts((*map(len, parts),))
     with np.errstate(all="ignore"):
-        squares = np.square(np.frombuffer(b"".join(parts), np.float32), dtype=np.float64)
-        return np.sqrt(np.add.reduceat(squares, starts)).tolist()  # type: ignore[no-any-return]
+        squares = np.add.reduceat(numbers * numbers, starts).tolist()
+        if not (min(squares) > _SMALLEST_SQUARE and sum(squares) < math.inf):
+            squares = np.add.reduceat(np.square(numbers, dtype=np.float64), starts).tolist()
+    return [*map(math.sqrt, squares)]
+
+
+def norm(floats: bytes) -> float:
+    numbers = np.frombuffer(floats, np.float32)
+    square = float(np.vdot(numbers, numbers))  # unlike `dot`, it does not warn of an overflow
+    return math.sqrt(square) if _SMALLEST_SQUARE < square < math.inf else norms([floats])[0]
+
+
+@functools.lru_cache(64)
+def _starts(sizes: tuple[int, ...]) -> Any:
+    return np.cumsum([0, *sizes[:-1]]) // 4
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -55,9 +71,9 @@ def is_finite(tensor: Tensor) -> bool:
         return False
     try:
         size, address = tensor.nbytes, tensor.data_ptr()
-        if size > LIMIT or not address or not tensor.is_contiguous():
+        if size > LIMIT or not 0 < address < _END or not tensor.is_contiguous():
             return False
     except RuntimeError:  # batched or sparse
         return False
-    exponents: Any = _at(address)[top[0] : size : top[1]]
+    exponents = _MEMORY[address + top[0] : address + size : top[1]]
     return 0x7F not in exponents and 0xFF not in exponents

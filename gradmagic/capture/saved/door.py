@@ -46,10 +46,11 @@ class Door:
         """An optimizer's step. The write's target is the last leaf."""
         entries = self._tensors.leaf_tensors
         for leaf in leaves:
-            memory, write.target = entries[leaf.id].memory, leaf.value
-            is_saved = memory is not None and (memory.saves or memory.spoiled)
-            if is_saved and (tensor := entries[leaf.id]()) is not None:
-                self.hazards.after(write, tensor, None, memory)
+            if (memory := entries[leaf.id].memory) and (memory.saves or memory.spoiled):
+                write.target, tensor = leaf.value, entries[leaf.id]()
+                if tensor is not None:
+                    self.hazards.after(write, tensor, None, memory)
+        write.target = leaves[-1].value
 
     def will_swap(self, tensor: Tensor, memory: Memory | None, write: Write) -> None:
         self.look()

@@ -147,9 +147,12 @@ class Sites:
     def spot(self, index: int) -> Spot | None:
         return next((spot for spot in self._spots.values() if spot.index == index), None)
 
-    def is_user(self, code: CodeType) -> bool:
+    def kind(self, code: CodeType) -> Kind:
         kind = self._kinds.get(id(code))
-        return (self._classify(code) if kind is None else kind) in (USER, TOP)
+        return self._classify(code) if kind is None else kind
+
+    def is_user(self, code: CodeType) -> bool:
+        return self.kind(code) in (USER, TOP)
 
     def at(self, code: CodeType, line: int) -> int:
         """A site for a line that is not running."""

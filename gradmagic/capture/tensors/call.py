@@ -38,3 +38,7 @@ class Call(Struct):
     def key(self) -> Any:
         """The index, if it is an item assignment."""
         return self.args[1] if self.info.name == "setitem" else None
+
+    def itself(self) -> Call:
+        """For those who take a function, as a call that follows a habit is only made if needed."""
+        return self

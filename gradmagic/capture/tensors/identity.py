@@ -233,6 +233,21 @@ class Tensors:
         entry = self.entry(tensor, site)
         return self._leaves.get(entry.value.leaf) or self.make_leaf(tensor, entry, NOWHERE)
 
+    def leaves_of(self, tensors: Iterable[Tensor], site: int) -> list[Leaf]:
+        """As `leaf_of`, with a short way for those to which nothing has happened unseen."""
+        entries, leaves = self.entries, self._leaves
+        return [
+            (
+                (entry := entries.get(id(tensor)))
+                and entry.flag is tensor.requires_grad
+                and (memory := entry.memory)
+                and memory.written is entry.seen
+                and leaves.get(entry.value.leaf)
+            )
+            or self.leaf_of(tensor, site)
+            for tensor in tensors
+        ]
+
     def tensor_of(self, leaf: int) -> Tensor | None:
         entry = self.leaf_tensors.get(leaf)
         return entry() if entry is not None and entry.value.leaf == leaf else None
@@ -353,7 +368,7 @@ def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
         kind = type(item)
         if kind is Tensor or kind is Parameter:
             found.append(item)
-        elif kind in _PLAIN:
+        elif kind in CONSTANTS:
             continue
         elif isinstance(item, Tensor):
             found.append(item)
@@ -364,4 +379,5 @@ def tensors_in(items: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
 
 
 _NUMBERS = (int, float, bool)
-_PLAIN = frozenset([*_NUMBERS, str, type(None)])
+CONSTANTS = frozenset([*_NUMBERS, str, type(None), torch.Size, torch.dtype])
+ORDINARY = frozenset([Tensor, Parameter])  # reading their attributes runs none of the user's code

@@ -45,7 +45,7 @@ class Names:
         # The op whose statement has yet to be looked up.
         self.last: tuple[Spot, list[tuple[int, int]], str, Value | None] | None = None
         self._last_globals: dict[str, Any] = {}
-        self._innermost = 0
+        self.innermost = 0  # the id of the user's frame that ran the last op
         self.on_optimizer: Callable[[torch.optim.Optimizer, str], object] | None = None
 
     def release(self) -> None:
@@ -128,8 +128,8 @@ class Names:
                         self._add(result, Name(".".join(path), line.scope, owner))
             if result is not None and where is not None:
                 _learn(spot, result, where)
-        if where is not None and id(frames[0]) != self._innermost:
-            self._innermost = id(frames[0])
+        if where is not None and id(frames[0]) != self.innermost:
+            self.innermost = id(frames[0])
             line = where.spot.lines[0]
             if line.scope and line.parameters:
                 self._name_arguments(where)

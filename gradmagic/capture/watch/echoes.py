@@ -13,22 +13,19 @@ from types import FrameType, MethodType
 from typing import Any
 
 from msgspec import Struct
-from torch import Size, Tensor, dtype
-from torch.nn import Parameter
+from torch import Tensor
 
 from ...records import Value
 from ..journal import Journal
 from ..pytorch import measure, raw
 from ..pytorch.ops import OpInfo
 from ..pytorch.private import hiding, in_functorch, in_jit_trace
-from ..tensors.identity import Echo, tensors_in
+from ..tensors.identity import CONSTANTS, ORDINARY, Echo, tensors_in
 
 _IN_FULL = 2
 _MAX_KEYS = 10_000
 _FLOATS = ("float32", "float64", "bfloat16")  # float16 overflows even where an op only rescales
 _DTYPES = (*_FLOATS, "int64", "int32", "uint8", "bool")
-_PLAIN = frozenset([Tensor, Parameter])
-_CONSTANTS = frozenset([int, float, bool, str, type(None), Size, dtype])
 
 
 class Repeat(Struct, gc=False):
@@ -76,8 +73,8 @@ class Echoes:
             no_grad_site, info, code, frame.f_lasti, user_code, user and user.f_lasti,
         )  # fmt: skip
         for tensor in args:
-            if type(tensor) not in _PLAIN:
-                if type(tensor) not in _CONSTANTS and tensors_in((tensor,), []):
+            if type(tensor) not in ORDINARY:
+                if type(tensor) not in CONSTANTS and tensors_in((tensor,), []):
                     return None
                 continue
             if no_grad_site is None and tensor.requires_grad:

@@ -54,7 +54,7 @@ class Forward:
         journal: Journal,
         probes: Probes,
         updates: Updates,
-        on_step: Callable[[list[FrameType]], None],
+        on_step: Callable[[Callable[[], Call]], None],
     ) -> None:
         self._journal, self._on_step = journal, on_step
         self._probes, self.updates = probes, updates
@@ -117,7 +117,7 @@ class Forward:
         has_graph = is_grad_enabled() and (made[0].requires_grad or any(map(_requires_grad, made)))
         where = call.where
         if has_graph and self._journal.step_is_over:
-            self._on_step(where.frames)
+            self._on_step(call.itself)
         self._recording.op_count += 1
         if written and not call.targets:
             self._journal.door.wrote_without_warning(call)
@@ -137,7 +137,7 @@ class Forward:
                 call.tensors[-1], functools.partial(setattr, self, "last_scale")
             )
         if call.info.is_probed and has_graph:
-            self._probes.saw(call, made[0], values[0])
+            self._probes.saw(made[0], values[0], call.itself)
         if where.spot.assigning:
             self._names.after_op(where, op.module, values)
         elif where.spot.exact:

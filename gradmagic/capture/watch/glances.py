@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 
 from torch import Tensor
 
-from ...records import NOWHERE, Optimizer, Pass, Sampling, Step, Surprise
+from ...records import NOWHERE, Pass, Sampling, Step, Surprise
 from ..gradients.ledger import Account
 from ..journal import Journal
 from ..pytorch import measure, private
@@ -31,10 +31,22 @@ _MAX_SURPRISES = 8
 
 @dataclass
 class _Tally:
-    """Of one optimizer in one rest."""
+    """Of one optimizer in one rest. Most steps apply the same tensors as the one before."""
 
     steps: int = 0
     applied: collections.Counter[int] = field(default_factory=collections.Counter)  # by tensor id
+    latest: list[int] = field(default_factory=list)
+    booked: int = 0  # steps
+
+    def add(self, tensors: list[int]) -> None:
+        if tensors != self.latest:
+            self.book()
+            self.latest = tensors
+        self.steps += 1
+
+    def book(self) -> None:
+        self.applied.update(dict.fromkeys(self.latest, self.steps - self.booked))
+        self.booked = self.steps
 
 
 class Glances:
@@ -78,8 +90,9 @@ class Glances:
         )
         if not has_optimizer:
             self._leaves[record.site] = tuple(record.leaves) if record.kind == "backward" else ()
-            is_calm = math.isfinite(sum(record.leaves.values()))
-            self._peaks.pop((record.site, 0), None)
+            if is_calm := math.isfinite(sum(record.leaves.values())):
+                norms = (leaves[each].norm or 0 for each in record.leaves)
+                self._note_peak((record.site, 0), math.hypot(*norms))
             self._sampler.beat((record.site, 0), record.id, is_calm)
 
     def step_was_watched(self, optimizer: Any, step: Step) -> None:
@@ -115,9 +128,8 @@ class Glances:
             self._pass = site, repeat
             self._passes[site] += 1
             loss = roots[0] if loss is None and len(roots) == 1 else loss
-            data = measure.readable(loss) if isinstance(loss, Tensor) else None
-            if data is not None and data.numel() == 1 and data.is_floating_point():
-                journal.pending.read(data, functools.partial(self._note_loss, site, repeat))
+            if isinstance(loss, Tensor):
+                journal.pending.loss(loss, functools.partial(self._note_loss, site, repeat))
             if site in self._leaves:
                 tensors = filter(_has_gradient, map(journal.tensors.tensor_of, self._leaves[site]))
                 self._look((site, 0), list(tensors), False)
@@ -127,7 +139,7 @@ class Glances:
     def _note_loss(self, site: int, repeat: int, loss: float) -> None:
         self._backward.series.add_loss(site, repeat, loss)
         if not math.isfinite(loss):
-            self._surprise("loss", (site, repeat), 0, loss)
+            self._surprise("loss", (site, repeat), loss)
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """A step that has never been watched ends the rest."""
@@ -145,10 +157,10 @@ class Glances:
         self._optimizers.step_begins(optimizer, frame)
         if self._journal.settings.on_nan is None or hasattr(optimizer, "found_inf"):
             return None
-        stop = functools.partial(self._stop_on_nan, optimizer, key)
+        stop = functools.partial(self._stop_on_nan, optimizer)
         return with_closure(args, kwargs, contextlib.nullcontext, stop)
 
-    def _stop_on_nan(self, optimizer: Any, key: Key) -> None:
+    def _stop_on_nan(self, optimizer: Any) -> None:
         __tracebackhide__ = True
         journal, norms = self._journal, list[float]()
         with journal.unseen():
@@ -157,7 +169,7 @@ class Glances:
             journal.pending.fetch()
             bad = () if all(map(math.isfinite, norms)) else self._spoilt(tensors)
         if norms and bad and journal.settings.on_nan is not None:
-            self._surprise("gradient", self._pass, 0, norms[0], bad)
+            self._surprise("gradient", self._pass, norms[0], bad)
             self._optimizers.step_ends(optimizer)
             self.restart()
             names = self._recording.leaves[bad[0]].names
@@ -171,15 +183,14 @@ class Glances:
             record, tensors = self._recording.optimizers[key[1]], _with_gradients(optimizer)
             self._optimizers.count_step(record, bool(tensors))
             tally = self._tallies.get(record.id) or self._tallies.setdefault(record.id, _Tally())
-            tally.steps += 1
-            tally.applied.update(map(id, tensors))
+            tally.add([*map(id, tensors)])
             # A GradScaler has a fused optimizer skip the step itself.
             self._look(key, tensors, hasattr(optimizer, "found_inf"))
         self._heard(key)
 
-    def step_was_skipped(self, record: Optimizer) -> None:
+    def step_was_skipped(self) -> None:
         if self.is_resting:
-            self._surprise("skip", self._pass, record.id, math.nan)
+            self._surprise("skip", self._pass, math.nan)
         self.restart()
 
     def _look(self, key: Key, tensors: list[Tensor], may_skip: bool) -> None:
@@ -191,12 +202,12 @@ class Glances:
             peak = self._peaks.get(key, 0.0)
             if math.isfinite(norm):
                 if norm > _JUMP * peak > 0:
-                    self._surprise("jump", backward, key[1], norm, usual=peak)
-                self._peaks[key] = max(norm, peak * _FADING)
+                    self._surprise("jump", backward, norm, usual=peak)
+                self._note_peak(key, norm)
             elif may_skip:
-                self._surprise("skip", backward, key[1], norm)
+                self._surprise("skip", backward, norm)
             else:
-                self._surprise("gradient", backward, key[1], norm, spoilt())
+                self._surprise("gradient", backward, norm, spoilt())
 
         def spoilt() -> tuple[int, ...]:
             """Off the CPU the number comes when those gradients are gone."""
@@ -204,16 +215,18 @@ class Glances:
 
         pending.total_norm(grads, judge)
         pending.fetch_if_many()
+        if key == self._sampler.lead:
+            self._journal.settings.on_step()
 
     def _spoilt(self, tensors: list[Tensor]) -> tuple[int, ...]:
         grads = ((each, each.grad) for each in tensors if each.grad is not None)
         return self._numbers([x for x, grad in grads if not math.isfinite(measure.norm(grad) or 0)])
 
     def _numbers(self, tensors: list[Tensor]) -> tuple[int, ...]:
-        return tuple(self._journal.tensors.leaf_of(each, NOWHERE).id for each in tensors)
+        return tuple(leaf.id for leaf in self._journal.tensors.leaves_of(tensors, NOWHERE))
 
     def _surprise(
-        self, kind: Any, backward: tuple[int, int], optimizer: int, number: float,
+        self, kind: Any, backward: tuple[int, int], number: float,
         leaves: tuple[int, ...] = (), usual: float = 0.0,
     ) -> None:  # fmt: skip
         self._is_alerted = True
@@ -221,9 +234,7 @@ class Glances:
         sampling.alerts += 1
         # Room for each kind, so that jumps cannot crowd out the NaN that follows them.
         if sum(each.kind == kind for each in sampling.surprises) < _MAX_SURPRISES:
-            sampling.surprises.append(
-                Surprise(moment, *backward, kind, number, usual, optimizer, leaves)
-            )
+            sampling.surprises.append(Surprise(moment, *backward, kind, number, usual, leaves))
 
     def _sampling(self) -> Sampling:
         learning = self._journal.learning
@@ -234,9 +245,6 @@ class Glances:
     def _heard(self, key: Key) -> None:
         is_lead = key == self._sampler.lead
         self._beats += is_lead
-        if is_lead:
-            with self._journal.unseen():
-                self._journal.settings.on_step()
         if self._is_alerted and (key[1] or is_lead):
             self.restart()
         else:
@@ -288,6 +296,7 @@ class Glances:
             return
         journal.pending.fetch()
         for number, tally in self._tallies.items():
+            tally.book()
             for key in self._recording.optimizers[number].leaves:
                 leaf, tensor = self._recording.leaves[key], journal.tensors.tensor_of(key)
                 applied = tally.applied[id(tensor)]

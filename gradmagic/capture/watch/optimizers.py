@@ -144,13 +144,13 @@ class Optimizers:
         if before is not None:
             self._updates.compare(before)
 
-    def scaler_stepped(self, optimizer: Any, frame: FrameType) -> Optimizer | None:
-        """Gives the optimizer if its step was skipped."""
+    def scaler_stepped(self, optimizer: Any, frame: FrameType) -> bool:
+        """True if the step was skipped."""
         record = self.note(optimizer)
         if self._last_stepped == (record.id, self._recording.pass_count):
-            return None
+            return False
         self._skip(record, self._journal.sites.index(frame))
-        return record
+        return True
 
     def _skip(self, record: Optimizer, site: int) -> None:
         record.skips, record.skipped_at = record.skips + 1, site
@@ -246,8 +246,7 @@ class Optimizers:
         journal.door.will_write(parameters, trusted)
 
     def _leaves(self, record: Optimizer, parameters: list[Tensor]) -> list[Leaf]:
-        leaf_of, site = self._tensors.leaf_of, record.site
-        leaves = [leaf_of(tensor, site) for tensor in parameters]
+        leaves = self._tensors.leaves_of(parameters, record.site)
         if record.leaves != (numbers := list(map(_ID, leaves))):
             record.leaves = numbers
             for leaf in leaves:

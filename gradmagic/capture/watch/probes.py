@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,23 +49,26 @@ class Probes:
         self._probes.clear()
         self._waiting.clear()
 
-    def saw(self, call: Call, result: Tensor, value: Value) -> None:
-        name = call.info.name
+    def saw(self, result: Tensor, value: Value, call: Callable[[], Call]) -> None:
+        """Most steps do not need the call. Unless hidden, it takes only ordinary tensors."""
+        name = value.op
         if value.module and value.module not in self._learning.built and name not in _COMPARING:
-            self._find_maker(call.where, value.module)
-        if name in ops.OVER_AN_AXIS:
-            axis = call.argument(1, "dim")
-            if type(axis) is int and value.shape:
-                self._learning.axes[value.site] = axis % len(value.shape)
-        elif name in ops.STUCK_AT:
+            self._find_maker(call().where, value.module)
+        if name in ops.STUCK_AT:
             # One line may serve all layers, and a module's `act` too.
             source = self._values.get(value.inputs[0]) if len(value.shape) > 1 else None
             if source and (probe := self._due((value.site, value.module, source.module))):
-                self._look_at_units(probe, result, value)
-        elif len(call.tensors) > 1 and (name in targets.LOSSES or _subtracts_data(call, value)):
+                with self._journal.unseen():
+                    self._look_at_units(probe, result, value)
+        elif name in ops.OVER_AN_AXIS:
+            axis = call().argument(1, "dim")
+            if type(axis) is int and value.shape:
+                self._learning.axes[value.site] = axis % len(value.shape)
+        elif name in targets.LOSSES or _subtracts_data(call(), value):
             probe = self._due((value.site, value.module, name))
-            if probe is not None:
-                self._compare(probe, call, result, value)
+            if probe is not None and len((whole := call()).tensors) > 1:
+                with self._journal.unseen():
+                    self._compare(probe, whole, result, value)
 
     def pass_ended(self, backward: Pass) -> None:
         for number in self._waiting.keys() & backward.grads.keys() if self._waiting else ():
@@ -187,6 +191,8 @@ class Probes:
 
 
 def _subtracts_data(call: Call, value: Value) -> bool:
+    if len(call.tensors) < 2:
+        return False
     first, second = call.tensors[:2]
     has_data = first.requires_grad != second.requires_grad and bool(value.shape)
     return has_data and first.numel() == second.numel() > 1

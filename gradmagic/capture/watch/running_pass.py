@@ -131,11 +131,10 @@ class RunningPass:
             journal.kept.pin([*record.grads, *record.kept.values()])
 
     def _hook_leaves(self, nodes: list[Node]) -> None:
-        leaf_of, ledger = self._journal.tensors.leaf_of, self._journal.ledger
-        for node in nodes:
-            tensor = node.variable
-            leaf, grad = leaf_of(tensor, self.record.site), tensor.grad
-            ledger.before_pass(leaf, grad)
+        tensors, ledger = [node.variable for node in nodes], self._journal.ledger
+        leaves = self._journal.tensors.leaves_of(tensors, self.record.site)
+        for node, tensor, leaf in zip(nodes, tensors, leaves, strict=True):
+            ledger.before_pass(leaf, grad := tensor.grad)
             if grad is None and leaf.applied and not (self._distributed or has_user_hooks(tensor)):
                 self._plain.append((leaf, tensor))
             else:
@@ -180,33 +179,41 @@ class RunningPass:
         journal.pending.fetch()
 
     def _first_output_got(self, grad: Tensor | None) -> None:
-        origin = self._origins.get(self._number_of(_running_node()))
-        if origin is not None:
-            self._node_got(origin, (grad,))
+        try:
+            if origin := self._origins.get(self._number_of(_running_node())):
+                if grad is not None:
+                    self.value_got(origin.value, grad)
+                self._entered(origin)
+        except Exception as error:
+            self._journal.fault(error)
 
     def _node_got(self, first: Origin, grads: tuple[Tensor | None, ...]) -> None:
         try:
-            self.latest = first.value.id
-            if self.older_nodes:
-                self.threads.add(threading.get_ident())
-            origin: Origin | None = first
-            while origin is not None:
-                if (grad := grads[origin.output]) is not None:
-                    self.value_got(origin.value, grad)
-                origin = origin.earlier
-            if (life := first.life()) is not None:
-                life.entered, life.freed = True, life.freed or not self.record.retain_graph
-                if life.stand_ins and life.freed:
-                    if self._journal.door.hazards.watched:  # they are about to be compared
-                        self._held.append(life.stand_ins)
-                    life.stand_ins = ()
+            for output, value in first:
+                if (grad := grads[output]) is not None:
+                    self.value_got(value, grad)
+            self._entered(first)
         except Exception as error:
             self._journal.fault(error)
+
+    def _entered(self, origin: Origin) -> None:
+        self.latest = origin.value.id
+        if self.older_nodes:
+            self.threads.add(threading.get_ident())
+        if life := origin.life():
+            life.entered = True
+            if not self.record.retain_graph:
+                life.freed = True
+            if life.stand_ins and life.freed:
+                if self._journal.door.hazards.watched:  # they are about to be compared
+                    self._held.append(life.stand_ins)
+                life.stand_ins = ()
 
     def value_got(self, value: Value, grad: Tensor) -> None:
         number, record = value.id, self.record
         self._values[number] = value
-        value.first_pass = value.first_pass or record.id
+        if not value.first_pass:
+            value.first_pass = record.id
         floats = self._measure(grad, record.grads, number)
         if slots := self._slots.get(number):
             forced = self._keeps and self._is_forced(value)
