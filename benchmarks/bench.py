@@ -105,7 +105,7 @@ def time_long_loop(work, *tools):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for tool in ("plain", *tools):
         ours, theirs = fork.Pipe()
-        fork.Process(target=take_turns, args=(work, tool, theirs)).start()
+        fork.Process(target=take_turns, args=(work, tool, theirs), daemon=True).start()
         theirs.close()
         pipes.append(ours)
     answers = [pipe.recv() for pipe in pipes]
