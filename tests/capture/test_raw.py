@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradmagic.capture.pytorch import raw
+from gradmagic.capture.pytorch import raw, samples
 
 elements = st.lists(st.floats(width=32), min_size=1, max_size=40)
 
@@ -41,8 +41,20 @@ def test_a_view_gives_its_own_elements():
     assert not raw.is_finite(base[2])
 
 
+def test_a_sample_is_the_same_whether_torch_reads_it_or_not():
+    weights = [torch.nn.Parameter(torch.randn(size, 7)) for size in (3, 1000)]
+    strided = [each.T.contiguous().T for each in weights]
+    assert raw.view_of(weights[1]) is not None
+    assert raw.view_of(strided[1]) is None
+    (sizes, numbers), (other_sizes, others) = samples.of(weights), samples.of(strided)
+    assert sizes == other_sizes == (21, samples.ELEMENTS)
+    assert numbers.tolist() == others.tolist()
+    assert numbers[:21].tolist() == weights[0].flatten().tolist()
+
+
 def test_the_memory_can_still_grow():
     tensor = torch.ones(3)
+    assert raw.view_of(tensor).tolist() == [1, 1, 1]
     assert raw.floats_of(tensor)
     assert raw.is_finite(tensor)
     assert tensor.resize_(100).numel() == 100
@@ -67,6 +79,7 @@ def test_unusual_tensors_are_not_read(kind):
     tensor = UNUSUAL[kind]()
     assert raw.floats_of(tensor) is None
     assert not raw.is_finite(tensor)
+    assert raw.view_of(tensor) is None or kind == "large"
 
 
 def test_a_lazy_negation_is_not_read_with_the_wrong_sign():

@@ -1,4 +1,4 @@
-"""Reads small tensors on the CPU as bytes.
+"""Reads tensors on the CPU straight from their memory.
 
 Between the user's ops, any call of torch or numpy finds the processor's caches cold, and costs
 many times a copy of the bytes. `.numpy()` would also leave the memory unable to grow.
@@ -6,6 +6,7 @@ many times a copy of the bytes. `.numpy()` would also leave the memory unable to
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -45,13 +46,34 @@ def as_tensor(floats: bytes, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(bytearray(floats), dtype=float32).view(shape)
 
 
+def view_of(tensor: Tensor) -> Any:
+    """The elements of an ordinary float32 tensor of any size, or None. Never keep the array."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype is float32 and tensor.is_cpu:
+        with contextlib.suppress(RuntimeError):  # batched or sparse
+            size, address = tensor.nbytes, tensor.data_ptr()
+            if (
+                size
+                and 0 < address < sys.maxsize - size
+                and tensor.is_contiguous()
+                and not tensor.is_neg()
+            ):
+                return np.frombuffer(_MEMORY, np.float32, size // 4, address)
+    return None
+
+
 def norms(parts: Sequence[bytes]) -> list[float]:
-    numbers, starts = np.frombuffer(b"".join(parts), np.float32), _starts((*map(len, parts),))
+    numbers = np.frombuffer(b"".join(parts), np.float32)
+    return [*map(math.sqrt, squares(numbers, (*map(len, parts),), 4))]
+
+
+def squares(numbers: Any, sizes: tuple[int, ...], unit: int = 1) -> list[float]:
+    """Their sum for each stretch of the array. An element counts `unit` towards the sizes."""
+    starts = _starts(sizes, unit)
     with np.errstate(all="ignore"):
-        squares = np.add.reduceat(numbers * numbers, starts).tolist()
-        if not (min(squares) > _SMALLEST_SQUARE and sum(squares) < math.inf):
-            squares = np.add.reduceat(np.square(numbers, dtype=np.float64), starts).tolist()
-    return [*map(math.sqrt, squares)]
+        sums: list[float] = np.add.reduceat(numbers * numbers, starts).tolist()
+        if not (min(sums) > _SMALLEST_SQUARE and sum(sums) < math.inf):
+            sums = np.add.reduceat(np.square(numbers, dtype=np.float64), starts).tolist()
+    return sums
 
 
 def norm(floats: bytes) -> float:
@@ -61,8 +83,8 @@ def norm(floats: bytes) -> float:
 
 
 @functools.lru_cache(64)
-def _starts(sizes: tuple[int, ...]) -> Any:
-    return np.cumsum([0, *sizes[:-1]]) // 4
+def _starts(sizes: tuple[int, ...], unit: int) -> Any:
+    return np.cumsum([0, *sizes[:-1]]) // unit
 
 
 def is_finite(tensor: Tensor) -> bool:

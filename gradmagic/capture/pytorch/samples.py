@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import measure
+from . import measure, raw
 
 ELEMENTS = 4096  # of a larger tensor, this many, at fixed and scattered places
 Array = NDArray[Any]
@@ -22,13 +23,29 @@ def is_due(count: int) -> bool:
     return count % stride == count // stride % stride
 
 
+def of(tensors: Sequence[Tensor | None]) -> tuple[tuple[int, ...], Array]:
+    """How many elements each tensor has given, and a copy of them all. It waits for the device."""
+    views: list[Any] = [None if each is None else raw.view_of(each) for each in tensors]
+    if views and all(each is not None for each in views):
+        taken = [x if len(x) <= ELEMENTS else x.take(_places(len(x))) for x in views]
+        return (*map(len, taken),), np.concatenate(taken)
+    parts = [None if each is None else _part_of(each) for each in tensors]
+    found = [each for each in parts if each is not None]
+    numbers = on_host(torch.cat([x.to(found[0].device) for x in found])) if found else np.empty(0)
+    return tuple(0 if each is None else len(each) for each in parts), numbers
+
+
 @functools.lru_cache(256)
-def _places(size: int, device: torch.device) -> Tensor:
-    chosen = np.random.default_rng(size).choice(size, ELEMENTS, replace=False)
-    return torch.from_numpy(np.sort(chosen)).to(device)
+def _places(size: int) -> Array:
+    return np.sort(np.random.default_rng(size).choice(size, ELEMENTS, replace=False))
 
 
-def part_of(tensor: Tensor) -> Tensor | None:
+@functools.lru_cache(256)
+def _places_on(size: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(_places(size)).to(device)
+
+
+def _part_of(tensor: Tensor) -> Tensor | None:
     """The sampled elements in a row. For a small tensor that may be a view."""
     data = measure.readable(tensor)
     if data is None or not data.numel():
@@ -37,15 +54,9 @@ def part_of(tensor: Tensor) -> Tensor | None:
     size = data.numel()
     if size <= ELEMENTS:
         return data.reshape(-1)
-    places = _places(size, data.device)
+    places = _places_on(size, data.device)
     # `take` copes with any strides, and is several times slower.
     return data.view(-1).index_select(0, places) if data.is_contiguous() else data.take(places)
-
-
-def joined(parts: list[Tensor]) -> Array:
-    """A copy of the parts, end to end. It waits for their device, once."""
-    first = parts[0].device
-    return on_host(torch.cat([each if each.device == first else each.to(first) for each in parts]))
 
 
 def on_host(own: Tensor) -> Array:

@@ -20,6 +20,7 @@ from ..pytorch import private
 
 MAX_ITEMS = 64  # of a longer container, half of this from each end
 _NOT_USER_NAMES = frozenset(["In", "Out", "exit", "quit", "get_ipython"])
+_NOT_USER_PACKAGES = sys.stdlib_module_names | {"gradmagic"}
 _SEQUENCES = (list, tuple, collections.deque)
 _NEVER_SEARCHED = (type, types.ModuleType, types.FunctionType, str, int, float, type(None))
 
@@ -59,8 +60,7 @@ def _members(item: Any) -> Iterator[tuple[str, Any]]:
 def _is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__") or ""
     return kind.__module__ == "__main__" or (
-        kind.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "gradmagic")
-        and "-packages" not in file
+        kind.__module__.partition(".")[0] not in _NOT_USER_PACKAGES and "-packages" not in file
     )
 
 

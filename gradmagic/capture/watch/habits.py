@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...records import NOWHERE, Name, Value
 from ..journal import Journal
-from ..pytorch import anchors, raw
+from ..pytorch import anchors, measure, raw
 from ..pytorch.anchors import SPACING
 from ..pytorch.ops import OpInfo
 from ..pytorch.private import next_sequence_number, top_mode
@@ -180,7 +180,9 @@ class Habits:
         is_safe = not info.may_overflow and value.dtype == "float32" and value.device == "cpu"
         if not (is_safe or raw.is_finite(result)):
             with journal.unseen():
-                nonfinite.check(journal, self._call(op), result, value, [*op.inputs.values()], 0)
+                if not (measure.is_immediate(result) and measure.is_plainly_finite(result)):
+                    inputs = [*op.inputs.values()]
+                    nonfinite.check(journal, self._call(op), result, value, inputs, 0)
         if info.is_probed:
             self._probes.saw(result, value, MethodType(self._call, op))
         return True

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +14,7 @@ from torch import Tensor
 from ...records import Leaf, Move, Pass, Update
 from ..gradients.ledger import mark
 from ..journal import Journal
-from ..pytorch import samples
+from ..pytorch import raw, samples
 from ..pytorch.samples import Array
 
 
@@ -21,7 +23,7 @@ class Before:
     """The weights ahead of a step that is to be measured."""
 
     leaves: list[Leaf]
-    sizes: list[int]
+    sizes: tuple[int, ...]
     numbers: Array
     moves: list[Move]
     gradients: Array | None = None
@@ -67,17 +69,15 @@ class Updates:
 
     def look(self, leaves: list[Leaf], scale: float = 1.0) -> Before | None:
         """`scale` is a factor that the step itself will take out of the gradients."""
-        chosen, parts, moves = [], [], []
-        for leaf in leaves:
-            tensor = self._tensors.tensor_of(leaf.id)
-            if tensor is not None and (part := samples.part_of(tensor)) is not None:
+        tensors = [self._tensors.tensor_of(leaf.id) for leaf in leaves]
+        sizes, numbers = samples.of(tensors)
+        chosen, moves = [], []
+        for leaf, tensor, size in zip(leaves, tensors, sizes, strict=True):
+            if tensor is not None and size:
                 chosen.append(leaf)
-                parts.append(part)
                 moves.append(Move(0, 0.0, 0.0, 0.0, 0.0))
                 self._note_gradient(leaf, tensor.grad, moves[-1], scale)
-        if not parts:
-            return None
-        return Before(chosen, [len(each) for each in parts], samples.joined(parts), moves)
+        return Before(chosen, (*filter(None, sizes),), numbers, moves) if chosen else None
 
     def _note_gradient(self, leaf: Leaf, grad: Tensor | None, move: Move, scale: float) -> None:
         account = self._journal.ledger.accounts.get(leaf.id)
@@ -93,29 +93,27 @@ class Updates:
             self._journal.pending.norm(grad, functools.partial(_set_applied, move, scale))
 
     def compare(self, before: Before, wanted: set[int] | None = None) -> None:
-        tensors = (self._tensors.tensor_of(leaf.id) for leaf in before.leaves)
-        parts = [None if each is None else samples.part_of(each) for each in tensors]
-        if [None if each is None else len(each) for each in parts] != before.sizes:
+        sizes, now = samples.of([self._tensors.tensor_of(leaf.id) for leaf in before.leaves])
+        if sizes != before.sizes:
             return  # one of them was dropped or resized
-        now, old = samples.joined([each for each in parts if each is not None]), before.numbers
-        ends = np.cumsum(before.sizes)
-        starts, origins = ends - before.sizes, []
-        for leaf, start, end in zip(before.leaves, starts.tolist(), ends.tolist(), strict=True):
-            if len(self._origins.get(leaf.id, ())) != end - start:
-                self._origins[leaf.id] = old[start:end].copy()
+        old, count, starts, origins = before.numbers, len(sizes), [0, *accumulate(sizes[:-1])], []
+        for leaf, start, size in zip(before.leaves, starts, sizes, strict=True):
+            if len(self._origins.get(leaf.id, ())) != size:
+                self._origins[leaf.id] = old[start : start + size].copy()
             origins.append(self._origins[leaf.id])
         with np.errstate(all="ignore"):
-            rows = np.array([old, now - old, now - np.concatenate(origins), now != old], float)
-            along = rows[1] * (0 if before.gradients is None else before.gradients)
-            means = np.add.reduceat(np.square(rows), starts, axis=1) / before.sizes
-            np.sqrt(means[:3], out=means[:3])
-            uphill = (np.add.reduceat(along, starts) > 0).tolist()
-        measured = zip(before.leaves, before.moves, means.T.tolist(), uphill, strict=True)
-        for leaf, move, numbers, is_uphill in measured:
+            change, uphill = now - old, [False] * count
+            rows = np.concatenate([old, change, now - np.concatenate(origins), now != old])
+            if before.gradients is not None:
+                along = np.multiply(change, before.gradients, dtype=float)
+                uphill = (np.add.reduceat(along, starts) > 0).tolist()
+        sums = raw.squares(rows, sizes * 4)
+        for index, (leaf, move) in enumerate(zip(before.leaves, before.moves, strict=True)):
             if (wanted is None or leaf.id in wanted) and (update := self._updates.get(leaf.id)):
-                move.size, move.change, move.travel, move.moved = numbers
+                *means, move.moved = [each / sizes[index] for each in sums[index::count]]
+                move.size, move.change, move.travel = map(math.sqrt, means)
                 move.step, move.rate = update.steps + update.skipped, update.rate
-                move.uphill = is_uphill
+                move.uphill = uphill[index]
                 update.moves.append(move)
 
     def pass_ended(self, backward: Pass) -> None:
@@ -136,10 +134,9 @@ class Updates:
         before = self._before = self.look(self._loose)
         if before is not None:
             tensors = (self._tensors.tensor_of(leaf.id) for leaf in before.leaves)
-            grads = [tensor.grad for tensor in tensors if tensor is not None]
-            parts = [p for g in grads if g is not None and (p := samples.part_of(g)) is not None]
-            if [len(each) for each in parts] == before.sizes:
-                before.gradients = samples.joined(parts)
+            sizes, numbers = samples.of([None if x is None else x.grad for x in tensors])
+            if sizes == before.sizes:
+                before.gradients = numbers
 
     def by_optimizer(self, leaves: list[int]) -> None:
         if self._loose:
