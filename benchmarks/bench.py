@@ -29,7 +29,7 @@ import workloads
 import gradmagic
 
 ROUNDS = {"transformer": 15, "mlp": 25, "tiny_ops": 25, "distilgpt2": 5}
-LONG = {"long_mlp": 2000, "small_model": 2000, "rollouts": 400}  # steps
+LONG = {"long_mlp": 2000, "small_model": 2000, "clipped": 2000, "rollouts": 400}  # steps
 WORKS = ["transformer", "mlp", "tiny_ops", *LONG, "distilgpt2"]
 WITH_TORCHLENS = ("transformer", "mlp")
 ON_GPU = workloads.DEVICE == "cuda"

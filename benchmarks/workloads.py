@@ -39,6 +39,38 @@ def small_model(steps=200, pause=None):
     return training(model, optimizer, x, lambda out: F.mse_loss(out, y), steps, pause)
 
 
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(32, 64), nn.Linear(64, 64), nn.Linear(64, 10)
+
+    def forward(self, x):
+        h = F.relu(self.first(x))
+        h = h + F.dropout(F.relu(self.second(h)), 0.1)
+        return self.last(h)
+
+
+def clipped(steps=200, pause=None):
+    """A loop as people write it: with batches, clipping and a running loss."""
+    model, inputs = Classifier().to(DEVICE), torch.randn(512, 32, device=DEVICE)
+    optimizer, labels = torch.optim.Adam(model.parameters()), inputs[:, :10].argmax(1)
+
+    def run(call=None):
+        total = 0.0
+        for step in range(steps):
+            if pause and not step % 20:
+                pause()
+            chosen = torch.randint(512, (32,), device=DEVICE)
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(inputs[chosen]), labels[chosen])
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            total += loss.item()
+
+    return run
+
+
 def rollouts(steps=10, pause=None):
     policy = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)).to(DEVICE)
     optimizer = torch.optim.Adam(policy.parameters(), lr=1e-3)

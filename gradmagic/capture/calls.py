@@ -7,7 +7,6 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch.nn.utils import clip_grad
 
 from ..records import Pass
 from . import journal as limits
@@ -28,11 +27,11 @@ from .watch.habits import Again, Habits
 from .watch.modes import Modes
 from .watch.optimizers import Optimizers
 from .watch.probes import Probes
+from .watch.routine import CLIPPING
 from .watch.updates import Updates
 
 _OP = Role.OP
 _CLEARING = (Role.SET_GRAD, Role.SET_FLAG)
-_CLIPPING = vars(clip_grad)
 _CROWDED = 25_000  # values
 
 
@@ -149,9 +148,12 @@ class Calls:
     def _begin_grad_read(
         self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType
     ) -> Call | None:
+        routine, is_clipping = self._optimizers.routine, frame.f_globals is CLIPPING
+        if is_clipping and routine.reads_again(args[0], frame):
+            return None
         call = self.forward.begin(info, func, args, kwargs, frame)
-        if call is not None and frame.f_globals is _CLIPPING:
-            self._optimizers.routine.clips(args[0], call.where.spot.index)
+        if call is not None and is_clipping:
+            routine.clips(args[0], call.where.spot.index)
         return call
 
     def after(self, call: Any, result: Any) -> None:
