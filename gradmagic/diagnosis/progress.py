@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from operator import itemgetter
 from statistics import fmean, median
 
 from ..graph import forms
@@ -15,7 +14,6 @@ from ..records import FROM_GRAPH, Comparison, Course, Leaf, Move, Optimizer, Pas
 
 # A weight that starts at zero is measured against an ordinary small one.
 _SMALLEST_SIZE = 0.02
-_RATE = itemgetter(1)
 _DRAWS = ("multinomial", "bernoulli", "normal")
 _CHOICES = ("gather", "max", "min", "amax")
 
@@ -214,12 +212,11 @@ class Progress:
     @cached_property
     def rates(self) -> list[tuple[int, float]]:
         """By step, of the group with the largest."""
-        last = self.steps
         lists = [
-            [(m.step, m.rate) for m in u.moves if m.rate is not None and m.step <= last]
+            [(m.step, m.rate) for m in u.moves if m.rate is not None and m.step <= self.steps]
             for _, u in self.trained
         ]
-        return max(lists, key=lambda each: max(map(_RATE, each), default=-1), default=[])
+        return max(lists, key=lambda each: max((rate for _, rate in each), default=-1), default=[])
 
     @property
     def is_warming_up(self) -> bool:

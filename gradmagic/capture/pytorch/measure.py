@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from . import private, raw
+from .raw import SMALLEST_NORM
 
 # Elsewhere, reading a number waits for the device, so statistics are fetched in batches.
 IMMEDIATE_DEVICES = {"cpu"}
-SMALLEST_NORM = 1e-15  # below it, squares may have underflowed in float32
 _REDUCIBLE = frozenset([torch.float32, torch.float64, torch.float16, torch.bfloat16])
 _subclass_is_opaque = functools.lru_cache(64)(private.dispatches_in_python)
 

@@ -134,7 +134,7 @@ class OpInfo:
     may_overflow: bool = True
     has_statistics: bool = False  # which it updates while training, and counts no new version
     is_probed: bool = False
-    may_echo: bool = False  # it writes nothing, so a repeat under no_grad needs no record
+    may_echo: bool = False  # it writes nothing, so a repeat may echo, or follow a habit
     code: CodeType | None = None  # for functions written in Python
     optional: tuple[tuple[int, str], ...] = ()  # their parameters with defaults, by position
     parameters: int = 0  # a call with this many arguments lacks none of those

@@ -60,7 +60,7 @@ class Pending:
             self.add(measure.largest(data), deliver)
             self.add(
                 measure.quick_norm(data),
-                lambda size: deliver(size) if measure.SMALLEST_NORM < size < math.inf else None,
+                lambda size: deliver(size) if raw.SMALLEST_NORM < size < math.inf else None,
             )
 
     def small_norm(self, floats: bytes, norms: dict[int, float], key: int) -> None:

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, float32
 
 LIMIT = 2**15  # bytes
-_SMALLEST_SQUARE = 1e-30  # of a norm; below it, float32 may have lost elements
+SMALLEST_NORM = 1e-15  # below it, squares may have underflowed in float32
+_SMALLEST_SQUARE = SMALLEST_NORM**2
 # Indexed by address. One array for all is much cheaper than one for each tensor.
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 _END = sys.maxsize - LIMIT

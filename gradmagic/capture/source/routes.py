@@ -25,7 +25,7 @@ class Route:
         telling = [x for x in depths if sites.kind(x.f_code) not in (PLUMBING, MODULE_CALL)]
         self._user_depth, self._module_depth = depths[where.frames[0]], 0
         if call:
-            telling.append(call)
+            telling.append(call)  # last, so that `follow` ends on it
             self._module_depth, self._module = depths[call], weakref.ref(call.f_locals["self"])
         self._calls: list[tuple[int, CodeType, int]] = [
             (depths[each], each.f_code, each.f_lasti) for each in telling

@@ -92,46 +92,37 @@ class Sites:
 
     def locate(self, frame: FrameType | None) -> Where | None:
         """Where the user's code is, or None if what runs is not on the user's behalf."""
-        kinds, modules = self._kinds, []
+        kinds, opener = self._kinds, self.opener
+        key: tuple[int, ...] = ()
+        frames: list[FrameType] = []
+        modules: list[FrameType] = []
         via = inner = None
         while frame:
             try:
                 kind = kinds[id(frame.f_code)]
             except KeyError:
                 kind = self._classify(frame.f_code)
-            if kind is PLUMBING:
+            if not kind:  # plumbing
                 pass
-            elif kind is LIBRARY:
-                via = frame
             elif kind is MODULE_CALL:
                 modules.append(frame)
+            elif kind is LIBRARY:
+                via = via if frames else frame
             elif kind is INSTALLED:
-                via = frame
-                if not (inner or modules):  # else the op is that of one of torch's layers
-                    inner = frame
+                if not frames:
+                    via = frame
+                    if not (inner or modules):  # else the op is that of one of torch's layers
+                        inner = frame
+            elif kind is QUIET:
+                return None
             else:
-                break
-            frame = frame.f_back
-        else:
-            return None
-        key: tuple[int, ...] = ()
-        frames: list[FrameType] = []
-        while kind is not QUIET:
-            if kind is MODULE_CALL:
-                modules.append(frame)
-            elif kind is USER or kind is TOP:
                 if len(frames) < _MAX_FRAMES:
                     frames.append(frame)
                     key += id(frame.f_code), frame.f_lasti
-                if frame is self.opener or kind is TOP:
+                if frame is opener or kind is TOP:
                     break
-            if not (frame := frame.f_back):
-                break
-            try:
-                kind = kinds[id(frame.f_code)]
-            except KeyError:
-                kind = self._classify(frame.f_code)
-        else:
+            frame = frame.f_back
+        if not frames:
             return None
         if via:
             key += (id(via.f_code), id(inner.f_code), inner.f_lasti) if inner else (id(via.f_code),)

@@ -25,7 +25,7 @@ from ...records import (
     Recording,
     Value,
 )
-from ..pytorch import nodes, private
+from ..pytorch import anchors, nodes, private
 from ..pytorch.pending import Pending
 from ..pytorch.private import Node
 from ..pytorch.refs import Ref
@@ -200,6 +200,15 @@ class Tensors:
         else:
             self.origins[number] = Origin(kind, earlier.life, tensor.output_nr, value, earlier)
         return number
+
+    def link(
+        self, tensor: Tensor, node: Node, value: Value, life: Life, depth: int, first: int
+    ) -> None:
+        """`attach` an op's result. `depth` is that of its deepest input, `first` its first node."""
+        number = self.attach(tensor, node, value, life)
+        life.depth = depth + (number - first + 1 if first else 1)
+        if life.depth // anchors.SPACING > depth // anchors.SPACING:
+            anchors.hold(node)
 
     def origin_of(self, node: Node) -> Origin | None:
         # The user's threads number their own nodes, so the number alone could be another node's.

@@ -14,8 +14,7 @@ from torch import Tensor, is_grad_enabled
 
 from ...records import EXISTING, INFERENCE_MODE, NO_GRAD, NOT_DIFFERENTIABLE, NOWHERE, Value
 from ..journal import Journal
-from ..pytorch import anchors, private
-from ..pytorch.anchors import SPACING
+from ..pytorch import private
 from ..pytorch.ops import SHARES_WITH_NUMPY, OpInfo
 from ..pytorch.private import Node, next_sequence_number, versions_of
 from ..tensors.call import Call
@@ -191,10 +190,7 @@ class Forward:
         life, first = op.life, call.first_node
         if life is None:
             life = op.life = Life(op.parents, value, 0, first if op.visited is None else None)
-        number = self._tensors.attach(tensor, node, value, life)
-        life.depth = depth = op.depth + (number - first + 1 if first else 1)
-        if depth // SPACING > op.depth // SPACING:
-            anchors.hold(node)
+        self._tensors.link(tensor, node, value, life, op.depth, first)
         return life
 
     def escaped(self, call: Call, result: Any) -> None:

@@ -31,22 +31,10 @@ _MAX_SURPRISES = 8
 
 @dataclass
 class _Tally:
-    """Of one optimizer in one rest. Most steps apply the same tensors as the one before."""
+    """Of one optimizer in one rest."""
 
     steps: int = 0
     applied: collections.Counter[int] = field(default_factory=collections.Counter)  # by tensor id
-    latest: list[int] = field(default_factory=list)
-    booked: int = 0  # steps
-
-    def add(self, tensors: list[int]) -> None:
-        if tensors != self.latest:
-            self.book()
-            self.latest = tensors
-        self.steps += 1
-
-    def book(self) -> None:
-        self.applied.update(dict.fromkeys(self.latest, self.steps - self.booked))
-        self.booked = self.steps
 
 
 class Glances:
@@ -183,7 +171,8 @@ class Glances:
             record, tensors = self._recording.optimizers[key[1]], _with_gradients(optimizer)
             self._optimizers.count_step(record, bool(tensors))
             tally = self._tallies.get(record.id) or self._tallies.setdefault(record.id, _Tally())
-            tally.add([*map(id, tensors)])
+            tally.steps += 1
+            tally.applied.update(map(id, tensors))
             # A GradScaler has a fused optimizer skip the step itself.
             self._look(key, tensors, hasattr(optimizer, "found_inf"))
         self._heard(key)
@@ -215,8 +204,6 @@ class Glances:
 
         pending.total_norm(grads, judge)
         pending.fetch_if_many()
-        if key == self._sampler.lead:
-            self._journal.settings.on_step()
 
     def _spoilt(self, tensors: list[Tensor]) -> tuple[int, ...]:
         grads = ((each, each.grad) for each in tensors if each.grad is not None)
@@ -245,6 +232,9 @@ class Glances:
     def _heard(self, key: Key) -> None:
         is_lead = key == self._sampler.lead
         self._beats += is_lead
+        if is_lead:
+            with self._journal.unseen():
+                self._journal.settings.on_step()
         if self._is_alerted and (key[1] or is_lead):
             self.restart()
         else:
@@ -296,7 +286,6 @@ class Glances:
             return
         journal.pending.fetch()
         for number, tally in self._tallies.items():
-            tally.book()
             for key in self._recording.optimizers[number].leaves:
                 leaf, tensor = self._recording.leaves[key], journal.tensors.tensor_of(key)
                 applied = tally.applied[id(tensor)]

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from ...records import NOWHERE, Name, Value
 from ..journal import Journal
-from ..pytorch import anchors, measure, raw
-from ..pytorch.anchors import SPACING
+from ..pytorch import measure, raw
 from ..pytorch.ops import OpInfo
 from ..pytorch.private import next_sequence_number, top_mode
 from ..source.routes import Route
@@ -171,10 +170,7 @@ class Habits:
         value = tensors.new_value(result, info.name, habit.spot.index, habit.path, (*op.inputs,))
         value.ancestry, value.names, first = op.ancestry, habit.names, op.first_node
         life = Life(op.parents, value, 0, first)
-        number = tensors.attach(result, node, value, life)
-        life.depth = depth = op.depth + (number - first + 1 if first else 1)
-        if depth // SPACING > op.depth // SPACING:
-            anchors.hold(node)
+        tensors.link(result, node, value, life, op.depth, first)
         tensors.bind(result, value, life)
         self._read_later(id(result))
         is_safe = not info.may_overflow and value.dtype == "float32" and value.device == "cpu"

@@ -161,7 +161,7 @@ class RunningPass:
         for leaf, tensor in plain:
             if (grad := tensor.grad) is not None:
                 self._measure(grad, norms, leaf.id)
-                gradients.append((leaf, grad, (id(grad), private.version(grad))))
+                gradients.append((leaf, grad, mark(grad)))
         journal.ledger.opened(record, gradients)
         for leaf, tensor, before in others:
             if before and (grad := tensor.grad) is not None and before != mark(grad):

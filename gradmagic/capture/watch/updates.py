@@ -57,12 +57,9 @@ class Updates:
     def stepped(
         self, leaves: Iterable[Leaf], idle: set[int], optimizer: int, rate: float | None
     ) -> None:
-        updates, began = self._updates, self._recording.round_began
         for leaf in leaves:
             if leaf.id not in idle:
-                update = updates.get(leaf.id)
-                if update is None or update.id < began or update.optimizer != optimizer:
-                    update = self.of(leaf, optimizer)
+                update = self.of(leaf, optimizer)
                 update.steps, update.rate = update.steps + 1, rate
             elif leaf.requires_grad:
                 self.of(leaf, optimizer).skipped += 1
