@@ -154,14 +154,18 @@ class Recorder:
 
     def scheduler_stepped(self, scheduler: Any, frame: FrameType) -> None:
         with self.journal.unseen():
+            self._glances.catch_up()
             record = self.optimizers.note(scheduler.optimizer)
             self.optimizers.routine.scheduled(scheduler, record, frame)
 
     def scaler_unscaled(self, scaler: Any, frame: FrameType) -> None:
-        self.optimizers.routine.unscaled(scaler)
+        with self.journal.unseen():
+            self._glances.catch_up()
+            self.optimizers.routine.unscaled(scaler)
 
     def scaler_stepped(self, optimizer: Any, frame: FrameType) -> None:
         with self.journal.unseen():
+            self._glances.catch_up()
             if self.optimizers.scaler_stepped(optimizer, frame):
                 self._glances.step_was_skipped()
 

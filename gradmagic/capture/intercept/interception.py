@@ -26,7 +26,6 @@ from .patches import Patches, weakref_without_ours
 _PARAMETER = OpInfo("Parameter", Role.OP, cut="nn.Parameter()")
 _VARIABLE = OpInfo("Variable", Role.OP, cut="Variable()")
 _TRAIN = nn.Module.train.__code__
-_ON_THE_WAY = ("backward", "grad", "handle_torch_function", "__torch_function__")  # to the engine
 _SCHEDULERS = [
     each
     for each in vars(lr_scheduler).values()
@@ -154,12 +153,7 @@ class Interception:
                 result = original(roots, *args, **kwargs)
             finally:
                 self._in_pass = False
-            frame = sys._getframe(1)
-            while frame.f_back is not None and frame.f_code.co_name in _ON_THE_WAY:
-                if not frame.f_globals.get("__name__", "").startswith("torch."):
-                    break
-                frame = frame.f_back
-            self._listener.pass_ran(roots, frame)
+            self._listener.pass_ran(roots, sys._getframe(1))
             return result
 
         return run_backward
@@ -299,10 +293,7 @@ class Interception:
         if not self._is_heard() or not self._calls.watching:
             return None
         changed = self._listener.before_step(optimizer, args, kwargs, sys._getframe(depth))
-        # Without a closure, torch's optimizers run none of the user's code, and thousands of ops.
-        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-        if is_torchs and not has_closure and not self._is_resting:
+        if not self._is_resting and _runs_only_torch(optimizer, args, kwargs):
             self._unwatched_step, self._had_grad = id(optimizer), torch.is_grad_enabled()
             private.remove_mode(self._mode)
         return changed
@@ -336,7 +327,7 @@ class Interception:
         @functools.wraps(original)
         def zero_grad(optimizer: Any, set_to_none: bool = True) -> Any:
             __tracebackhide__ = True
-            if not set_to_none or not self._is_ours() or not self._calls.watching:
+            if self._is_resting or not (set_to_none and self._is_ours() and self._calls.watching):
                 return original(optimizer, set_to_none)
             self._listener.before_clearing(optimizer, sys._getframe(1))
             return self._unwatched(original, optimizer, set_to_none)
@@ -388,3 +379,9 @@ class Interception:
         self._patch()
         if had_mode:
             private.insert_mode(self._mode)
+
+
+def _runs_only_torch(optimizer: Any, args: Any, kwargs: Any) -> bool:
+    """Without a closure, torch's optimizers run none of the user's code, and thousands of ops."""
+    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+    return type(optimizer).__module__.startswith("torch.optim.") and not has_closure

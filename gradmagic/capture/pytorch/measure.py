@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from torch.linalg import vector_norm
 from . import private, raw
 from .raw import SMALLEST_NORM
 
+# Off the CPU it is a tensor, for `Pending` to fetch. None if it cannot be read.
+Number = float | Tensor | None
 # Elsewhere, reading a number waits for the device, so statistics are fetched in batches.
 IMMEDIATE_DEVICES = {"cpu"}
 _REDUCIBLE = frozenset([torch.float32, torch.float64, torch.float16, torch.bfloat16])
@@ -127,17 +130,29 @@ def plain_norm(tensor: Tensor) -> float | None:
     return result if SMALLEST_NORM < result < math.inf else None
 
 
-def total_norm(tensors: list[Tensor]) -> float:
-    """As `norm`, over all of them. It waits for their device."""
-    parts = [*map(raw.floats_of, tensors)]
+def single(tensor: Tensor) -> Number:
+    """Its number, if it has just one."""
+    data = readable(tensor)
+    if data is None or data.numel() != 1 or not data.is_floating_point():
+        return None
+    return data.item() if is_immediate(data) else data.detach().reshape(()).clone()
+
+
+def total_norm(tensors: list[Any]) -> Number:
+    """As `norm`, of all the tensors as one vector, in a few calls however many they are."""
+    if tensors and not is_immediate(tensors[0]):
+        dense = [each for each in map(readable, tensors) if each is not None]
+        return _total_norm_on_device(dense) if dense else None
+    parts: list[Any] = [*map(raw.floats_of, tensors)]
+    if parts and all(parts):
+        return raw.norm(b"".join(parts))
     norms = [raw.norm(b"".join(filter(None, parts)))] if any(parts) else []
-    if not all(parts):
-        rest = (each for each, floats in zip(tensors, parts, strict=True) if not floats)
-        norms += [plain_norm(each) or norm(each) or 0.0 for each in rest]
+    rest = (each for each, floats in zip(tensors, parts, strict=True) if not floats)
+    norms += [plain_norm(each) or norm(each) or 0.0 for each in rest]
     return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
 
-def total_norm_on_device(tensors: list[Tensor]) -> Tensor:
+def _total_norm_on_device(tensors: list[Tensor]) -> Tensor:
     device = tensors[0].device
     norms = private.norms([real(each) for each in tensors])
     return quick_norm(torch.stack([each.to(device, non_blocking=True) for each in norms]))

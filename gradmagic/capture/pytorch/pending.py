@@ -41,11 +41,11 @@ class Pending:
         else:
             self.add(scalar.detach().reshape(()).clone(), deliver)
 
-    def loss(self, root: Tensor, deliver: Deliver) -> None:
-        """Its number, if it has just one."""
-        data = measure.readable(root)
-        if data is not None and data.numel() == 1 and data.is_floating_point():
-            self.read(data, deliver)
+    def take(self, number: measure.Number, deliver: Deliver) -> None:
+        if isinstance(number, float):
+            deliver(number)
+        elif number is not None:
+            self.add(number, deliver)
 
     def norm(self, tensor: Tensor, deliver: Deliver) -> None:
         """As `measure.norm`. If a large tensor's squares leave the range, its largest element."""
@@ -72,13 +72,6 @@ class Pending:
         parts, tables, keys = zip(*self._small, strict=True)
         self._small = []
         list(map(operator.setitem, tables, keys, raw.norms(parts)))
-
-    def total_norm(self, tensors: list[Any], deliver: Deliver) -> None:
-        """Of all the tensors as one vector, in a few calls however many they are."""
-        if not tensors or measure.is_immediate(tensors[0]):
-            deliver(measure.total_norm(tensors))
-        elif dense := [each for each in map(measure.readable, tensors) if each is not None]:
-            self.add(measure.total_norm_on_device(dense), deliver)
 
     def inherit(self, value: Value, *sources: Value) -> None:
         """The value holds the NaN and inf of its sources, also those that are not yet known."""

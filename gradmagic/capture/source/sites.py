@@ -38,6 +38,7 @@ _QUIET = {
     "distributed/fsdp/": "FSDP's gathering and sharding of parameters was not recorded.",
 }
 _PLUMBING = {"handle_torch_function", "decorate_context", "wrapped", "_wrapped_call_impl"}
+_PASSES = ("backward", "grad")
 
 
 class Kind(enum.IntEnum):
@@ -189,7 +190,9 @@ class Sites:
                         self._recording.gaps.append(gap)
                     return QUIET
             is_operator = inside == "_tensor.py" and code.co_name != "__deepcopy__"
-            return PLUMBING if is_operator or code.co_name in _PLUMBING else LIBRARY
+            starts_a_pass = inside == "autograd/__init__.py" and code.co_name in _PASSES
+            is_plumbing = is_operator or starts_a_pass or code.co_name in _PLUMBING
+            return PLUMBING if is_plumbing else LIBRARY
         opened_here = self.opener is not None and filename == self.opener.f_code.co_filename
         if not (opened_here or filename.startswith(self._own) or self.texts.cell(filename)):
             is_installed = "site-packages" in filename or "dist-packages" in filename

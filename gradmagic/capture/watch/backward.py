@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from ...records import Pass, Value
 from ..gradients.ledger import mark
 from ..journal import Journal
-from ..pytorch import private
+from ..pytorch import measure, private
 from ..pytorch.nodes import behind
 from ..pytorch.ops import OpInfo
 from ..source.frames import read_locals
@@ -155,7 +155,7 @@ class Backward:
             tensors.add_region(*tensors.numbers.adopt(made), site, "gradient")
 
     def _read_loss(self, record: Pass, root: Tensor) -> None:
-        self._journal.pending.loss(root, functools.partial(setattr, record, "loss"))
+        self._journal.pending.take(measure.single(root), functools.partial(setattr, record, "loss"))
         scaled = self._recording.values[record.roots[0]]
         record.scaled = self._forward.last_scaled == scaled.id
 

@@ -44,15 +44,17 @@ class Optimizers:
         self._known.clear()
         self._updated, self._before = [], None
 
+    def record_of(self, optimizer: torch.optim.Optimizer) -> Optimizer | None:
+        known = self._known.get(id(optimizer))
+        return known[1] if known is not None and known[0]() is optimizer else None
+
     def note(
         self, optimizer: torch.optim.Optimizer, name: str = "", site: int = NOWHERE
     ) -> Optimizer:
-        known = self._known.get(id(optimizer))
-        if known is None or known[0]() is not optimizer:
+        if (record := self.record_of(optimizer)) is None:
             record = Optimizer(self._tensors.next_id(), type(optimizer).__name__, site)
             self._recording.optimizers[record.id] = record
-            known = self._known[id(optimizer)] = weakref.ref(optimizer), record
-        record = known[1]
+            self._known[id(optimizer)] = weakref.ref(optimizer), record
         record.name = record.name or name
         groups = vars(optimizer).get("param_groups", ())
         if len(record.leaves) != sum(map(len, map(_PARAMS, groups))):

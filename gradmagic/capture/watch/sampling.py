@@ -82,10 +82,14 @@ class Sampler:
             self.lead = key
             self._rest()
 
+    def beats_left(self) -> int:
+        """Of the lead, until the rest ends."""
+        return self._every - _stretch(self.lead) - self._heard[self.lead] if self.lead else 0
+
     def heard(self, key: Key) -> None:
         """A step or a pass during a rest."""
         self._heard[key] += 1
-        if key == self.lead and self._heard[key] >= self._every - _stretch(key):
+        if key == self.lead and self.beats_left() <= 0:
             # What comes round too seldom is not waited for.
             often = self._heard[key] / FIRST
             self._owed = {each for each, times in self._heard.items() if times >= often}
