@@ -16,7 +16,7 @@ from .pytorch.ops import OpInfo, Role
 from .pytorch.private import hiding, in_functorch, in_jit_trace, no_modes
 from .tensors.call import Call
 from .tensors.identity import tensors_in
-from .watch import piles
+from .watch import clipping, piles
 from .watch.attributes import Attributes
 from .watch.backward import Backward
 from .watch.echoes import Repeat
@@ -27,7 +27,6 @@ from .watch.habits import Again, Habits
 from .watch.modes import Modes
 from .watch.optimizers import Optimizers
 from .watch.probes import Probes
-from .watch.routine import CLIPPING
 from .watch.updates import Updates
 
 _OP = Role.OP
@@ -56,9 +55,11 @@ class Calls:
             journal, forward, attributes, probes, self.episodes.begin_round
         )
         self._functions = Functions(journal, forward)
+        self._clipping = clipping.Clipping(journal, forward, attributes, optimizers.routine)
         self._begin: dict[Role, Callable[..., Call | None]] = {
             Role.BACKWARD: backward.begin,
-            Role.GET_GRAD: self._begin_grad_read,
+            Role.GET_GRAD: self._clipping.begin_grad_read,
+            Role.CLIPPING: self._clipping.begin,
             Role.SET_GRAD: attributes.begin_grad_set,
             Role.SET_DATA: attributes.begin_data_set,
             Role.SET_FLAG: attributes.begin_flag_set,
@@ -145,16 +146,8 @@ class Calls:
             return True
         return False
 
-    def _begin_grad_read(
-        self, info: OpInfo, func: Any, args: Any, kwargs: Any, frame: FrameType
-    ) -> Call | None:
-        routine, is_clipping = self._optimizers.routine, frame.f_globals is CLIPPING
-        if is_clipping and routine.reads_again(args[0], frame):
-            return None
-        call = self.forward.begin(info, func, args, kwargs, frame)
-        if call is not None and is_clipping:
-            routine.clips(args[0], call.where.spot.index)
-        return call
+    def before_clipping(self, parameters: list[Tensor], norm: Tensor, frame: FrameType) -> Any:
+        return self.before(clipping.INFO, None, (parameters, norm), {}, frame)
 
     def after(self, call: Any, result: Any) -> None:
         try:

@@ -44,7 +44,7 @@ class Recorder:
             self.optimizers,
             self._updates,
             self._modes,
-            self._interception.rest,
+            self._interception.switch.rest,
         )
         self._samples = settings.every > 1
         calls.on_pass = self._glances.pass_was_watched if self._samples else None

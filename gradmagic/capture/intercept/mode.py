@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ..pytorch import private
 from ..pytorch.ops import OpInfo, Role, describe
+from ..pytorch.private import CLIPPING_CODE
 from .listener import CallListener
 
 _SET_GRAD_MODE = private.set_grad_mode
@@ -53,7 +54,9 @@ class Mode(TorchFunctionMode):
         if code is _HANDLE:
             frame, kwargs = unwrap(info, frame, args, kwargs)
             code = frame.f_code
-        if info.role is _IGNORED or (info.role is _GET_GRAD and code.co_name == "zero_grad"):
+        if info.role is _IGNORED or (
+            info.role is _GET_GRAD and (code.co_name == "zero_grad" or id(code) in CLIPPING_CODE)
+        ):
             return func(*args, **kwargs)
         relay = self._relays.get((id(code), frame.f_lasti)) or self._new_relay(frame)
         while code.co_name == "__torch_function__" and frame.f_back:

@@ -35,6 +35,9 @@ class Patches:
         self._undo.append(restore)
         setattr(owner, name, value)
 
+    def wrap(self, owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+        self.set(owner, name, wrapper(getattr(owner, name)))
+
     def add(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         self._undo.append(lambda: table.pop(key, None))
         table[key] = value

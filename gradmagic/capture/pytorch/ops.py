@@ -27,6 +27,7 @@ class Role(enum.IntEnum):
     GRAD_MODE = enum.auto()
     HOOK = enum.auto()
     SHOW = enum.auto()
+    CLIPPING = enum.auto()  # all of `clip_grad_norm_`
 
 
 def _words(text: str) -> frozenset[str]:

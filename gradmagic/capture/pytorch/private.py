@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 from collections import OrderedDict
@@ -60,9 +61,21 @@ CustomNode = torch.autograd.function.BackwardCFunction
 CAN_PEEK = find("_C._autograd.SavedTensor.data") is not None
 RUN_BACKWARD = "_engine_run_backward"  # of torch.autograd
 POP_MODE = "_pop_mode_temporarily"
+TOTAL_NORM, CLIP_WITH_NORM = "_get_total_norm", "_clip_grads_with_norm_"  # of nn.utils.clip_grad
 DYNAMO_MODULE = "torch._dynamo.eval_frame"
 DYNAMO_STANCE = "_stance"  # what `torch.compiler.set_stance` sets, which imports the compiler
 DYNAMO_SWITCH = "_maybe_set_eval_frame"
+
+
+def _clipping_code() -> frozenset[int]:
+    code = inspect.unwrap(torch.nn.utils.clip_grad_norm_).__code__
+    if not {TOTAL_NORM, CLIP_WITH_NORM}.issubset(code.co_names):
+        return frozenset()
+    return frozenset(map(id, [code, *filter(inspect.iscode, code.co_consts)]))
+
+
+# The ids of the code of `clip_grad_norm_` and its comprehensions, if it calls those two halves.
+CLIPPING_CODE = _clipping_code()
 
 
 @contextlib.contextmanager

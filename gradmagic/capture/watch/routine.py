@@ -6,44 +6,22 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.nn.utils import clip_grad
 
 from ...records import Optimizer, Step
 from ..journal import Journal
-
-CLIPPING = vars(clip_grad)
 
 
 class Routine:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._recording = journal, journal.recording
         self._clips: dict[int, tuple[int, Any]] = {}  # by leaf: the site, and what it clipped
-        self._clipping: tuple[int, ...] = ()  # its line and its moment
-        self._fetched: set[int] = set()  # by that clipping, ids of gradients
         self._unscaled_after = 0  # the latest pass at that time
         self._scheduled_after: dict[int, int] = {}  # by optimizer, its count of steps
 
-    def reads_again(self, tensor: Tensor, frame: FrameType) -> bool:
-        """torch's clipping fetches each `.grad` up to four times, and the first tells all."""
-        while frame.f_globals is CLIPPING and frame.f_back:
-            frame = frame.f_back
-        counts = self._recording.pass_count, self._recording.step_count, self._unscaled_after
-        if self._clipping != (clipping := (id(frame.f_code), frame.f_lasti, *counts)):
-            self._clipping, self._fetched = clipping, set()
-        grad = tensor.grad if tensor.is_leaf else None
-        is_again = id(grad) in self._fetched and id(grad) in self._journal.tensors.entries
-        if grad is not None:
-            self._fetched.add(id(grad))
-        return is_again
-
-    def clips(self, tensor: Tensor, site: int) -> None:
-        entry = self._journal.tensors.entries.get(id(tensor))
-        if entry is None or not entry.value.leaf:
-            return
-        leaf = entry.value.leaf
+    def clips(self, leaf: int, has_gradient: bool, site: int) -> None:
         account = self._journal.ledger.accounts.get(leaf)
         is_spent = account is not None and (account.cleared or account.use == "step")
-        if tensor.is_leaf and tensor.grad is not None and not is_spent:
+        if has_gradient and not is_spent:
             self._clips[leaf] = site, "scaled gradients" if self._is_scaled() else "gradients"
         else:
             self._clips.setdefault(leaf, (site, "nothing"))
