@@ -13,7 +13,8 @@ PATCHED = [
     nn.Module, nn.Parameter, torch.Tensor, torch.optim.Optimizer, torch.inference_mode,
     type(torch.autograd.Variable), torch.autograd.Function, private.function_base(),
     torch.cuda.CUDAGraph, torch.autograd.profiler.record_function, torch.overrides, BaseProcess,
-    torch.amp.GradScaler, torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler, torch.optim.lr_scheduler.LRScheduler, torch.autograd,
+    torch.nn.utils.clip_grad,
 ]  # fmt: skip
 
 

@@ -24,7 +24,9 @@ def sentences(flow: Flow) -> list[str]:
     if listed := sampling.surprises[:_LISTED]:
         more = sampling.alerts - len(listed)
         reasons = [*map(_reason, listed), *([f"{more:,} more"] if more else [])]
-        found.append(f"Full watching resumed after {join(reasons)}.")
+        found.append(
+            f"Full watching resumed only after {join(reasons)}, so what led there was not seen."
+        )
     return found
 
 

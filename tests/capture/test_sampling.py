@@ -10,6 +10,7 @@ from torch.overrides import _get_current_function_mode_stack as modes
 
 import gradmagic
 from gradmagic.capture.pytorch import measure
+from gradmagic.capture.watch import glances
 
 
 class Loop:
@@ -75,6 +76,12 @@ def immediate(request, monkeypatch):
     return request.param == "at once"
 
 
+@pytest.fixture
+def patient(monkeypatch):
+    """Unwatched steps wait for a whole batch, however slow the machine is."""
+    monkeypatch.setattr(glances, "_PATIENCE", math.inf)
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_results_counts_and_losses_are_those_of_a_plain_run(way, immediate):
     plain = Loop()
@@ -135,7 +142,7 @@ def test_watching_resumes_after_something_unusual(way, words):
         getattr(loop, way)(60, {37: 1000.0})
     assert loop.watched == [*range(1, 11), *range(38, 48)]
     assert words in trace.gaps[1]
-    assert trace.gaps[1].endswith("in iteration 37.")
+    assert "in iteration 37, so what led there was not seen" in trace.gaps[1]
     assert trace.findings == []
 
 
@@ -143,7 +150,35 @@ def test_a_jump_just_after_the_watched_passes_is_caught_without_an_optimizer():
     loop = Loop()
     with gradmagic.trace(every=100) as trace:
         loop.train_by_hand(11, {11: 1000.0})
-    assert trace.gaps[1].endswith("in iteration 11.")
+    assert "in iteration 11," in trace.gaps[1]
+
+
+@pytest.mark.parametrize("factor", [1000.0, math.nan])
+@pytest.mark.parametrize("step", [11, 12, 42, 43, 44, 75, 109])
+def test_something_unusual_is_not_held_back_with_the_steps_that_wait(step, factor, patient):
+    loop = Loop()
+    with gradmagic.trace(every=100) as trace:
+        loop.train(step + 3, {step: factor})
+    assert loop.watched == [*range(1, 11), step + 1, step + 2, step + 3]
+    assert f"in iteration {step}," in trace.gaps[1]
+    assert [row.steps for row in trace.updates] == [step + 3] * 4
+
+
+def test_a_scheduler_is_counted_against_all_steps(patient):
+    def findings(every):
+        loop = Loop()
+        scheduler = torch.optim.lr_scheduler.StepLR(loop.optimizer, 2)
+        with gradmagic.trace(every=every) as trace:
+            for step in range(150):
+                loop.optimizer.zero_grad()
+                loop.loss(step).backward()
+                loop.optimizer.step()
+                scheduler.step()
+        [optimizer] = trace._recording.optimizers.values()
+        assert optimizer.scheduled == optimizer.steps == 150
+        return [(each.rule, each.location) for each in trace.findings]
+
+    assert findings(100) == findings(1) != []
 
 
 @pytest.mark.parametrize("steps", [60, 300])
