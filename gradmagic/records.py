@@ -209,6 +209,7 @@ class Pass(Struct, gc=False):
     scale: float = 1.0  # the GradScaler's factor, which `loss` and the norms include
     stale: tuple[int, ...] = ()  # leaves whose copy from autocast is older than their last update
     autocast_at: int = NOWHERE  # the `with` that holds those copies
+    unwatched: int = 0  # passes of its line just before it
 
 
 class Hazard(Struct, gc=False):
@@ -462,6 +463,8 @@ class Sampling(Struct):
     unwatched: int = 0  # steps
     alerts: int = 0  # `surprises` has the first few of each kind
     surprises: list[Surprise] = []
+    iterations: int = 0  # that those steps make, as one may have the steps of several optimizers
+    after: int = 0  # up to this iteration, all were watched in full
 
 
 class Learning(Struct):

@@ -76,6 +76,7 @@ class Trace:
     ) -> None:
         self._recording, self._options, self._gradients = recording, options, gradients
         self._given_findings = findings
+        self._catch_up: Callable[[], object] = bool  # with the code, while that runs
         self._carried: list[Finding] = []  # from other cells, under `%gradtrace on`
         self._origin = ""  # the cell or the file that it is from
         self._replay: Origin | None = None  # how that can be run again
@@ -247,8 +248,12 @@ class Trace:
 
     @property
     def _report(self) -> Report:
+        self._catch_up()
+        return self._report_as_booked()
+
+    def _report_as_booked(self) -> Report:
         recording = self._recording
-        moment = (recording.op_count, recording.pass_count, len(recording.steps))
+        moment = (recording.op_count, recording.pass_count, recording.step_count)
         if self._cached is None or self._cached[0] != moment:
             sources = Sources(recording, self._replay.history if self._replay else tuple)
             judged = Findings(Flow(recording), self._options.ignore, self._rule_failed, sources)

@@ -55,6 +55,7 @@ class Session:
         self._recorder = Recorder(settings)
         self.recording = self._recorder.recording
         self.trace = Trace(self.recording, options, self._recorder.gradients)
+        self.trace._catch_up = self._recorder.count_unwatched
         self._window = (0, 0)  # the step and the number of values at which it began
         self._closed = False
         self._frames: list[FrameType] = []
@@ -100,12 +101,13 @@ class Session:
             if not self._closed:
                 self.trace._finish(self._recorder.final_gradients())
         finally:
-            self._closed, self.on_step = True, None
+            self._closed, self.on_step, self.trace._catch_up = True, None, bool
             self._recorder.release()
 
     def findings_so_far(self) -> list[Finding]:
         """As of the last window, so that asking often costs nothing."""
-        return self.trace.findings if self._found is None else self._found
+        found = self._found
+        return list(self.trace._report_as_booked().findings) if found is None else found
 
     def _step_began(self) -> None:
         step, size = self._recorder.journal.tensors.step, len(self.recording.values)

@@ -47,7 +47,9 @@ class Recorder:
             self._interception.switch.rest,
         )
         self._samples = settings.every > 1
-        calls.on_pass = self._glances.pass_was_watched if self._samples else None
+        if self._samples:
+            calls.on_pass = self._glances.pass_was_watched
+            self.optimizers.on_gradients = self._glances.step_is_watched
         journal.names.on_optimizer = self.optimizers.note
         journal.tensors.on_untraced_graph = self._regions.untraced_graph
 
@@ -105,6 +107,12 @@ class Recorder:
             journal.door.hazards.settle(final=True)
             journal.ledger.find_holders(journal.names.reachable(frames))
             piles.record_piles(journal, [])
+
+    def count_unwatched(self) -> None:
+        """Their steps are booked late, and the user's code may read the trace as it runs."""
+        if self._glances.is_resting and threading.get_ident() == self._thread:
+            with self.journal.unseen():
+                self._glances.book()
 
     def gradients(self) -> dict[int, Tensor]:
         with self.journal.unseen():
@@ -224,7 +232,7 @@ class Recorder:
         if self._glances.is_resting:
             self._glances.after_step(optimizer)
         elif (step := self.optimizers.after_step(optimizer)) is not None and self._samples:
-            self._glances.step_was_watched(optimizer, step)
+            self._glances.step_was_watched(step)
 
     def before_clearing(self, optimizer: Any, frame: FrameType) -> None:
         self.optimizers.before_clearing(optimizer, frame)

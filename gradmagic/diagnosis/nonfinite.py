@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..graph import trails
 from ..graph.flow import UNSEEN_OPS, Flow
-from ..records import GIVEN, Pass, Surprise, Value
+from ..records import GIVEN, Leaf, Pass, Surprise, Value
 from . import causes
 from .causes import Cause
 from .search import Search
@@ -29,8 +29,13 @@ def aftermath(search: Search, symptom: Symptom) -> Symptom | None:
             return search.alarm_among(each for each in known if each.event is not None)
         return None
     leaf = flow.leaves.get(trails.nonfinite_trail(flow, symptom.event)[0].leaf)
-    ruined = search.symptoms(Kind.NOT_FINITE, leaf) if leaf and leaf.updated else []
-    return search.alarm_among(each for each in ruined if each.backward.id < moment)
+    if leaf is None or not leaf.updated:
+        return None
+    # Clipping by the norm carries one leaf's NaN to all the others of its pass.
+    earlier = (x for x in known if isinstance(x.subject, Leaf) and x.backward.id < moment)
+    return search.alarm_among(
+        x for x in earlier if leaf.id in x.backward.leaves or isinstance(x.event, Surprise)
+    )
 
 
 def birth(search: Search, symptom: Symptom) -> Cause | None:

@@ -38,6 +38,12 @@ def pace_of(move: Move) -> float:
     return move.change / max(move.size, _SMALLEST_SIZE)
 
 
+def _hidden_leap(before: Move, after: Move) -> float:
+    """The growth between two measured steps, beyond what steps like those two add up to."""
+    drift = (after.step - before.step - 1) * max(before.change, after.change)
+    return max(0.0, after.size - before.size - drift) / max(before.size, _SMALLEST_SIZE)
+
+
 def ends_of(course: Course) -> tuple[float, float]:
     """The first and last loss, or where it is noisy, the medians of a few."""
 
@@ -197,8 +203,7 @@ class Progress:
         """The largest relative step of a typical weight."""
         leaps = []
         for update in self.weights:
-            sizes = [move.size for move in update.moves]
-            growth = [b / max(a, _SMALLEST_SIZE) - 1 for a, b in pairwise(sizes) if b > 3 * a]
+            growth = [_hidden_leap(a, b) for a, b in pairwise(update.moves) if b.size > 3 * a.size]
             finite = [x for x in (*map(pace_of, update.moves), *growth) if not math.isnan(x)]
             leaps.append(max(finite, default=0.0))
         return median(leaps) if leaps else 0.0

@@ -11,12 +11,13 @@ from ..diagnosis.symptom import OF_THE_RUN, Kind
 from ..graph.flow import Flow
 from ..graph.terms import Term, terms
 from ..phrases import count
-from ..records import Finding, Leaf, Value
+from ..records import Finding, Leaf, Surprise, Value
 from .summary import Report
 
 _NEED_A_STEP = (Kind.NOT_APPLIED.value, Kind.IDLE.value)
 _NEED_A_RUN = (*OF_THE_RUN, Kind.ROUNDED)
 _NEED_A_CHECK = {Kind.OFF_SLOPE.value: ("slope",), Kind.MIXED.value: ("samples", "positions")}
+_SEEN_IN_EVERY_STEP = {kind.value for kind in (Kind.NOT_FINITE, *_NEED_A_RUN)}
 _ENOUGH_FOR_A_PILE = 5
 
 
@@ -75,6 +76,8 @@ def _watch(report: Report, finding: Finding, problem: Problem) -> Watch:
         iterations = 1
     elif lead.kind is Kind.HUGE and isinstance(lead.event, list):
         iterations = lead.event[-1].repeat
+    elif isinstance(lead.event, Surprise):
+        iterations = lead.event.repeat
     elif lead.kind is Kind.WRONG_MODE:
         iterations += 1
     elif lead.kind in _NEED_A_RUN and (run := training.run_of(flow, lead)):
@@ -158,10 +161,18 @@ def _measure(watch: Watch, later: Report) -> tuple[State, str]:
         getattr(present[n], "updated", 0) for n in healthy
     ):
         return State.UNCHECKED, "no step applied the gradients"
-    if (most := max(each.repeat for each in passes)) < watch.iterations:
+    repeats = {each.repeat for each in passes}
+    if (most := max(*repeats, 0, *(x.steps[-1] for x in flow.learning.courses))) < watch.iterations:
         return (
             State.UNCHECKED,
             f"it took {count(watch.iterations, 'iteration')}, and this run had {most:,}",
+        )
+    sampling = flow.learning.sampling
+    is_missed = sampling and watch.iterations > sampling.after and watch.iterations not in repeats
+    if is_missed and watch.finding.symptom not in _SEEN_IN_EVERY_STEP:
+        return (
+            State.UNCHECKED,
+            f"only a run without --every can tell for iteration {watch.iterations:,}",
         )
     if (questions := _NEED_A_CHECK.get(watch.finding.symptom)) and not _agrees(later, questions):
         return State.UNCHECKED, "only a check can tell: add --check"

@@ -84,4 +84,9 @@ class Names:
         is_last = all(
             each.site != backward.site or each.id <= backward.id for each in self.flow.passes
         )
-        return when if is_last or not when else f" from{when.removeprefix(' in')} on"
+        if is_last or not when:
+            return when
+        if backward.unwatched:
+            first = backward.repeat - backward.unwatched
+            return f" from some iteration between {first:,} and {backward.repeat:,} on"
+        return f" from{when.removeprefix(' in')} on"

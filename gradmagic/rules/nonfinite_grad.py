@@ -62,11 +62,14 @@ def _unwatched(say: Words, cause: causes.BornUnwatched) -> Story:
     surprise, effect = say.event, say.gets("a NaN or inf gradient")
     if surprise.kind == "loss":
         effect = f"the loss is {'NaN' if math.isnan(surprise.number) else 'inf'}"
+    fix = "trace that batch by itself; `--stop-on-nan` keeps the weights as they were before it"
+    if say.flow.recording.error.startswith("GradientError"):
+        fix = "the weights are as they were: trace that batch by itself"
     return Story(
         f"{effect} in iteration {surprise.repeat:,}",
         "that step was not watched in full, so the op that made it is not known",
         label="the pass of that step",
-        fix="add `--stop-on-nan`, which keeps the weights, and then trace that batch by itself",
+        fix=fix,
         brief="it was not finite in a step that was not watched in full",
     )
 

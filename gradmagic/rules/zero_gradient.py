@@ -72,7 +72,8 @@ def _zeroed(say: Words, cause: causes.Zeroed) -> Story:
     label = "changes the gradient" if cause.how == "hook" else "passes back only zeros"
     story = _story(say, reason, label, fix)
     if say.symptom.late:
-        story.effect = say.gets(f"only zeros after iteration {say.event:,}")
+        where = " in the watched steps" if say.flow.learning.sampling else ""
+        story.effect = say.gets(f"only zeros{where} after iteration {say.event:,}")
         story.evidence = [say.trend]
         story.caveat = "It was sound at first, so a lower rate may keep it so"
     elif arriving := say.backward.grads.get(say.value.id):

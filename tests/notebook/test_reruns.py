@@ -128,6 +128,12 @@ def test_ruined_weights_are_from_before_the_cell(traced):
     assert "Fixed" in traced(HEALTHY) and rules() == []
 
 
+def test_a_later_cell_adds_nothing_to_a_nan_gradient(on):
+    spoilt = HEALTHY.replace("mean()", "mean() + (h * (step != 1) + 1).sub(1).abs().sqrt().sum()")
+    assert "nonfinite-grad" in on(spoilt)
+    assert on("print(end='')", "other") == "" and rules() == ["nonfinite-grad"]
+
+
 def test_a_cut_after_a_healthy_run_and_a_second_mistake_are_reported(on):
     assert on(HEALTHY) == ""
     assert "> In[5]:3  h = body(x).tanh().data" in on(CUT)

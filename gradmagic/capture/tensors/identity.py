@@ -261,6 +261,12 @@ class Tensors:
         entry = self.leaf_tensors.get(leaf)
         return entry() if entry is not None and entry.value.leaf == leaf else None
 
+    def renew(self, leaf: int) -> None:
+        """Give it a state of which nothing is known. What was measured of the old one stands."""
+        if (tensor := self.tensor_of(leaf)) is not None:
+            value = self.new_value(tensor, EXISTING, self.leaf_tensors[leaf].value.site, "", ())
+            self.make_leaf(tensor, self.bind(tensor, value), NOWHERE, leaf)
+
     def leaves_behind(self, roots: list[Node]) -> tuple[int, ...]:
         tensors = (n.variable for n in nodes.behind(roots) if type(n) is private.AccumulateGrad)
         entries = filter(None, (self.entries.get(id(each)) for each in tensors))

@@ -26,8 +26,8 @@ class Episodes:
             {n: (x.steps, x.useful_steps, x.clears) for n, x in recording.optimizers.items()},
         )
         for leaf in recording.leaves.values():  # they may have been initialised again
-            if (value := recording.values.get(leaf.value)) is not None:
-                value.nans = value.infs = value.bad_from = 0
+            if (value := recording.values.get(leaf.value)) and (value.nans or value.infs):
+                self._journal.tensors.renew(leaf.id)
         if replaces_round:
             self.begin_round()
 

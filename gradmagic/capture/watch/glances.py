@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...records import NOWHERE, Pass, Step
+from ...records import NOWHERE, Optimizer, Pass, Step
 from ..gradients.ledger import Account
 from ..journal import Journal
 from ..pytorch import measure, private
@@ -22,8 +22,9 @@ from .backward import Backward
 from .closures import with_closure
 from .modes import Modes
 from .optimizers import Optimizers, parameters_of
+from .rhythm import Rhythm
 from .sampling import FIRST, Key, Sampler
-from .surprises import BATCH, Glance, Surprises, glance_at
+from .surprises import BATCH, Glance, Surprises, glance_at, glance_at_step
 from .updates import Updates
 
 _PATIENCE = 0.1  # seconds for which the counts may be behind, as the user sees them
@@ -33,8 +34,8 @@ _PATIENCE = 0.1  # seconds for which the counts may be behind, as the user sees 
 class _Tally:
     """Of one optimizer in one rest."""
 
-    steps: int = 0
-    applied: collections.Counter[int] = field(default_factory=collections.Counter)  # by tensor id
+    applied: collections.Counter[int] = field(default_factory=collections.Counter)  # by leaf
+    skipped: collections.Counter[int] = field(default_factory=collections.Counter)
 
 
 class Glances:
@@ -47,15 +48,16 @@ class Glances:
         self._backward, self._optimizers = backward, optimizers
         self._updates, self._modes = updates, modes
         self._sampler = Sampler(journal.settings.every, self._rest, self._wake)
-        self._tallies: dict[int, _Tally] = {}
+        self._tallies: dict[int, _Tally] = collections.defaultdict(_Tally)
         self._beats = 0  # of the lead, since the last booking
+        self._steps = 0  # likewise, of all optimizers
         self._unseen = 0  # likewise, beats after which a hand-written update would not be seen
         self._passes: collections.Counter[int] = collections.Counter()  # by site, likewise
-        self._leaves: dict[int, tuple[int, ...]] = {}  # by site, of its latest watched pass
-        self._surprises = Surprises(journal)
+        self._missed: collections.Counter[int] = collections.Counter()  # since the last watched one
+        self._surprises, self._rhythm = Surprises(journal), Rhythm(self._recording)
         self._pass = NOWHERE, 0  # the site and the repeat of the latest
         self._unscaled: Tensor | None = None  # what a GradScaler was last given
-        self._stepping: Key | None = None
+        self._stepping: Glance | None = None
         self._first_node = 0
         self._waiting: list[Glance] = []
         self._room, self._due = 0, 0.0  # how many of them may wait, and until when
@@ -67,36 +69,43 @@ class Glances:
     def restart(self) -> None:
         with self._journal.unseen():
             self.catch_up()
-        self._surprises.is_alerted, self._unscaled = False, None
+        self._surprises.alerts.clear()
+        self._unscaled = None
         self._sampler.restart()
 
     def pass_was_watched(self, record: Pass) -> None:
         self._sampler.pass_was_watched(record)
-        self._pass = record.site, record.repeat
-        if record.failed or record.create_graph or not record.leaves:
-            return
+        self._pass, key = (record.site, record.repeat), (record.site, 0)
+        record.unwatched = self._missed.pop(record.site, 0)
         leaves = self._recording.leaves
-        has_optimizer = self._recording.step_count or any(
+        has_optimizer = bool(self._recording.step_count) or any(
             leaves[each].optimizers for each in record.leaves
         )
+        self._rhythm.pass_was_watched(record, has_optimizer)
+        if record.failed or record.create_graph or not record.leaves:
+            return
+        if is_calm := math.isfinite(sum(record.leaves.values())):
+            self._surprises.note_peak(
+                key, math.hypot(*(leaves[n].norm or 0 for n in record.leaves))
+            )
         if not has_optimizer:
-            self._leaves[record.site] = tuple(record.leaves) if record.kind == "backward" else ()
-            if is_calm := math.isfinite(sum(record.leaves.values())):
-                norms = (leaves[each].norm or 0 for each in record.leaves)
-                self._surprises.note_peak((record.site, 0), math.hypot(*norms))
-            self._sampler.beat((record.site, 0), record.id, is_calm)
+            self._sampler.beat(key, record.id, is_calm)
 
-    def step_was_watched(self, optimizer: Any, step: Step) -> None:
-        key, record = (step.site, step.optimizer), self._recording.optimizers[step.optimizer]
-        self._leaves.clear()
+    def step_is_watched(
+        self, optimizer: Any, site: int, record: Optimizer, parameters: list[Tensor]
+    ) -> None:
+        """It has its gradients, and has not applied them."""
+        key = site, record.id
+        self._rhythm.step_is_watched()
+        self._surprises.alerts.clear()
+        norm = glance_at_step(key, record.leaves, parameters, optimizer).norm
+        self._journal.pending.take(norm, functools.partial(self._surprises.note_peak, key))
+
+    def step_was_watched(self, step: Step) -> None:
+        record = self._recording.optimizers[step.optimizer]
         self._sampler.step_was_watched(step)
-        self._surprises.is_alerted = False
-        with self._journal.unseen():
-            norm = glance_at(key, parameters_of(optimizer)).norm
-            self._journal.pending.take(norm, functools.partial(self._surprises.note_peak, key))
-            self._journal.pending.fetch()
-        is_calm = bool(step.fresh) and not record.skips and not self._surprises.is_alerted
-        self._sampler.beat(key, step.id, is_calm)
+        is_calm = bool(step.fresh) and not record.skips and not self._surprises.alerts
+        self._sampler.beat((step.site, step.optimizer), step.id, is_calm)
 
     def loss_is_scaled(self, loss: Any) -> None:
         self._unscaled = loss if isinstance(loss, Tensor) else None
@@ -106,14 +115,20 @@ class Glances:
         with journal.unseen():
             if (site := journal.sites.index(frame)) == NOWHERE:
                 return
+            if is_overdue := self._rhythm.pass_ran():
+                self.catch_up()
+                if self._rhythm.is_one_to_one and site == self._pass[0]:
+                    self._surprises.add("skip", self._pass, math.nan)
             glance = Glance((site, 0))
-            if site in self._leaves:
-                tensors = map(journal.tensors.tensor_of, self._leaves[site])
-                glance = glance_at(glance.key, [each for each in tensors if each is not None])
+            if leaves := self._rhythm.measured.get(site):
+                alive = {n: x for n in leaves if (x := journal.tensors.tensor_of(n)) is not None}
+                glance = glance_at(glance.key, (*alive,), [*alive.values()])
             loss = roots[0] if loss is None and len(roots) == 1 else loss
             if isinstance(loss, Tensor):
                 glance.loss = measure.single(loss)
             self._note(glance)
+            if is_overdue:
+                self.restart()
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """A step that has never been watched ends the rest."""
@@ -123,41 +138,43 @@ class Glances:
             site = self._journal.sites.index(frame)
         if site == NOWHERE:
             return None
-        record = self._optimizers.record_of(optimizer)
-        if record is None or not self._sampler.knows(key := (site, record.id)):
+        record, parameters = self._optimizers.record_of(optimizer), parameters_of(optimizer)
+        if (
+            record is None
+            or not self._sampler.knows(key := (site, record.id))
+            or len(parameters) != len(record.leaves)
+        ):
             self.restart()
             return None
-        self._stepping = key
         self._optimizers.step_begins(optimizer, frame)
-        if self._journal.settings.on_nan is None or hasattr(optimizer, "found_inf"):
-            return None
-        stop = functools.partial(self._stop_on_nan, optimizer, key)
-        return with_closure(args, kwargs, contextlib.nullcontext, stop)
+        then = functools.partial(self._about_to_apply, optimizer, key, record, parameters)
+        return with_closure(args, kwargs, contextlib.nullcontext, then)
 
-    def _stop_on_nan(self, optimizer: Any, key: Key) -> None:
+    def _about_to_apply(
+        self, optimizer: Any, key: Key, record: Optimizer, parameters: list[Tensor]
+    ) -> None:
         __tracebackhide__ = True
-        journal, norms = self._journal, list[float]()
+        journal, bad = self._journal, tuple[int, ...]()
+        self._rhythm.stepped()
         with journal.unseen():
-            self.catch_up()
-            glance = glance_at(key, parameters_of(optimizer))
-            journal.pending.take(glance.norm, norms.append)
-            journal.pending.fetch()
-            bad = () if all(map(math.isfinite, norms)) else self._surprises.spoilt(glance)
-        if norms and bad and journal.settings.on_nan is not None:
-            self._surprises.add("gradient", self._pass, norms[0], bad)
+            glance = self._stepping = glance_at_step(key, record.leaves, parameters, optimizer)
+            if journal.settings.on_nan is not None and glance.found_inf is None:
+                glance.norm = None if glance.norm is None else float(glance.norm)
+            if type(glance.norm) is float and not math.isfinite(glance.norm):
+                self.catch_up()  # a hook may clear these gradients before the step has ended
+                journal.pending.fetch()
+                self._surprises.judge_norm(glance, self._pass, glance.norm)
+                bad = self._surprises.spoilt(glance) if glance.found_inf is None else ()
+        if bad and journal.settings.on_nan is not None:
             self._optimizers.step_ends(optimizer)
             self.restart()
             names = self._recording.leaves[bad[0]].names
             journal.settings.on_nan(names[0].text if names else "a parameter", self._pass[1])
 
     def after_step(self, optimizer: Any) -> None:
-        key = self._stepping
-        if key is None or not self._optimizers.step_ends(optimizer):
-            return
-        with self._journal.unseen():
-            glance = glance_at(key, parameters_of(optimizer))
-            glance.may_skip = hasattr(optimizer, "found_inf")
-            self._note(glance)
+        if self._optimizers.step_ends(optimizer) and self._stepping is not None:
+            with self._journal.unseen():
+                self._note(self._stepping)
 
     def step_was_skipped(self) -> None:
         if self.is_resting:
@@ -179,7 +196,7 @@ class Glances:
             key, is_lead = glance.key, glance.key == self._sampler.lead
             self._beats += is_lead
             self._count(glance)
-            if self._surprises.is_alerted and (key[1] or is_lead) and glance is waiting[-1]:
+            if self._surprises.alerts and (key[1] or is_lead) and glance is waiting[-1]:
                 self.restart()
             else:
                 self._sampler.heard(key)
@@ -190,16 +207,26 @@ class Glances:
     def _count(self, glance: Glance) -> None:
         (site, optimizer), pending = glance.key, self._journal.pending
         if optimizer:
-            self._optimizers.count_step(self._recording.optimizers[optimizer], bool(glance.tensors))
-            tally = self._tallies.get(optimizer) or self._tallies.setdefault(optimizer, _Tally())
-            tally.steps += 1
-            tally.applied.update(glance.tensors)
+            self._steps += 1
+            self._optimizers.count_step(self._recording.optimizers[optimizer], bool(glance.leaves))
+            pending.take(
+                glance.found_inf if glance.found_inf is not None else 0.0,
+                functools.partial(self._tally, glance, self._pass),
+            )
         else:
             self._pass = site, self._backward.count(site)
             self._passes[site] += 1
             pending.take(glance.loss, functools.partial(self._note_loss, self._pass))
         pending.take(glance.norm, functools.partial(self._surprises.judge_norm, glance, self._pass))
         pending.fetch_if_many()
+
+    def _tally(self, glance: Glance, backward: tuple[int, int], found_inf: float) -> None:
+        tally = self._tallies[glance.key[1]]
+        (tally.skipped if found_inf else tally.applied).update(glance.leaves)
+        if glance.idle:
+            tally.skipped.update(glance.idle)
+        if found_inf:
+            self._surprises.add("skip", backward, math.nan)
 
     def _note_loss(self, backward: tuple[int, int], loss: float) -> None:
         self._backward.series.add_loss(*backward, loss)
@@ -218,6 +245,8 @@ class Glances:
             self._modes.settle()
         self._first_node = private.next_sequence_number()
         self._unseen, self._room = 1, 0
+        self._surprises.alerts.clear()
+        self._surprises.first_rest = self._pass[1]
         self._switch(True)
 
     def _wake(self, at: Key | None) -> None:
@@ -230,9 +259,7 @@ class Glances:
             journal.tensors.add_region(self._first_node, end, self._pass[0], "unwatched")
             journal.step_is_over = True
             journal.escapes.clear()
-        if (
-            self._surprises.is_alerted and at is not None
-        ):  # off the CPU it has only just become known
+        if self._surprises.alerts and at is not None:  # off the CPU they have only just come in
             self._sampler.hold = FIRST
 
     def _forget_gradients(self, at: Key | None) -> None:
@@ -254,16 +281,14 @@ class Glances:
             return
         journal.pending.fetch()
         for number, tally in self._tallies.items():
-            for key in self._recording.optimizers[number].leaves:
-                leaf, tensor = self._recording.leaves[key], journal.tensors.tensor_of(key)
-                applied = tally.applied[id(tensor)]
+            for key in tally.applied + tally.skipped:
+                leaf, applied = self._recording.leaves[key], tally.applied[key]
                 if applied:
                     leaf.applied, leaf.updated = leaf.applied + applied, journal.tensors.next_id()
-                if applied or leaf.requires_grad:
-                    update = self._updates.of(leaf, number)
-                    update.steps += applied
-                    update.skipped += tally.steps - applied
-                    update.unwatched += applied
+                update = self._updates.of(leaf, number)
+                update.steps += applied
+                update.skipped += tally.skipped[key]
+                update.unwatched += applied
         watched = self._sampler.watched_count(lead) - 1  # the last one's update came unseen
         for update in journal.learning.updates.values():
             if not update.optimizer:  # as many for each beat as were seen
@@ -271,7 +296,10 @@ class Glances:
                 update.steps, update.unwatched = update.steps + more, update.unwatched + more
         self._modes.add_unwatched(self._beats)
         if self._beats or self._passes:
-            self._surprises.sampling().unwatched += self._beats
+            sampling = self._surprises.sampling()
+            sampling.unwatched += self._steps if lead[1] else self._passes.total()
+            sampling.iterations += self._beats
         self._tallies.clear()
+        self._missed += self._passes
         self._passes.clear()
-        self._beats = self._unseen = 0
+        self._beats = self._steps = self._unseen = 0

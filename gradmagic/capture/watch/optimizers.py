@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -38,6 +38,7 @@ class Optimizers:
         self._before: Before | None = None
         self._is_skipping = False  # a fused step that a GradScaler has told to do nothing
         self._last_stepped = (0, 0)  # an optimizer, and the count of passes at that time
+        self.on_gradients: Callable[[Any, int, Optimizer, list[Tensor]], None] | None = None
         self.inside = False  # its own code is running, not the user's closure
 
     def release(self) -> None:
@@ -188,6 +189,8 @@ class Optimizers:
             record = self._known[id(optimizer)][1]
             parameters = parameters_of(optimizer)
             leaves = self._leaves(record, parameters)
+            if self.on_gradients is not None:
+                self.on_gradients(optimizer, site, record, parameters)
             grads = [tensor.grad if tensor.is_leaf else None for tensor in parameters]
             missing, fresh = journal.ledger.stepped(leaves, grads)
             if not record.steps and any(x.applied and not x.passes for x in leaves):

@@ -29,8 +29,9 @@ def record_piles(journal: Journal, frames: list[FrameType]) -> None:
         site = _holding_site(journal, first, holder)
         holder = holder or _assigned_name(journal, first)
         size = sum(life.saved_bytes for life in _upstream(lives) if not life.freed)
-        piles = journal.recording.piles
-        piles[:] = [pile for pile in piles if pile.site != site or pile.consumed]
+        piles, sites = journal.recording.piles, journal.recording.sites
+        line = sites[site].location
+        piles[:] = [x for x in piles if sites[x.site].location != line or x.consumed]
         latest = lives[-1].value
         journal.recording.values.setdefault(latest.id, latest)
         pile = Pile(

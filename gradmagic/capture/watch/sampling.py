@@ -83,13 +83,22 @@ class Sampler:
             self._rest()
 
     def beats_left(self) -> int:
-        """Of the lead, until the rest ends."""
-        return self._every - _stretch(self.lead) - self._heard[self.lead] if self.lead else 0
+        """Until the rest ends. Another beat ends it if it comes more often than the lead."""
+        if self.lead is None:
+            return 0
+        others = (times for key, times in self._heard.items() if self._may_end_rest(key))
+        return self._every - max(_stretch(self.lead) + self._heard[self.lead], *others, 0)
+
+    def _may_end_rest(self, key: Key) -> bool:
+        beat = self._beats.get(key)
+        is_beat = self.lead is not None and bool(key[1] or not self.lead[1])
+        return is_beat and (beat is None or beat.straddled < 2)
 
     def heard(self, key: Key) -> None:
         """A step or a pass during a rest."""
-        self._heard[key] += 1
-        if key == self.lead and self.beats_left() <= 0:
+        times = self._heard[key] = self._heard[key] + 1
+        is_lead = key == self.lead
+        if times + is_lead * _stretch(key) >= self._every and (is_lead or self._may_end_rest(key)):
             # What comes round too seldom is not waited for.
             often = self._heard[key] / FIRST
             self._owed = {each for each, times in self._heard.items() if times >= often}

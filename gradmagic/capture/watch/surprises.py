@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from types import NoneType
 from typing import Any
 
@@ -29,31 +30,49 @@ class Glance(Struct):
     key: Key
     loss: measure.Number = None
     norm: measure.Number = None
-    tensors: tuple[int, ...] = ()  # the ids of those that had a gradient
-    may_skip: bool = False  # a GradScaler has a fused optimizer skip the step itself
+    leaves: tuple[int, ...] = ()  # those that had a gradient
+    idle: tuple[int, ...] = ()  # those that had none, and are not frozen
+    found_inf: measure.Number = None  # with it, a GradScaler has a fused optimizer skip the step
 
 
-def glance_at(key: Key, tensors: list[Tensor]) -> Glance:
-    tensors = [*filter(_IS_LEAF, tensors)]
-    grads = [*map(_GRAD, tensors)]
-    if NoneType in map(type, grads):
-        tensors = [each for each in tensors if each.grad is not None]
+def glance_at(key: Key, leaves: Sequence[int], tensors: list[Tensor]) -> Glance:
+    if all(map(_IS_LEAF, tensors)):
         grads = [*map(_GRAD, tensors)]
-    return Glance(key, None, measure.total_norm(grads), (*map(id, tensors),))
+        if NoneType not in map(type, grads):
+            return Glance(key, None, measure.total_norm(grads), tuple(leaves))
+    pairs = [*zip(leaves, tensors, strict=True)]
+    found = {n: each.grad for n, each in pairs if each.is_leaf and each.grad is not None}
+    idle = tuple(n for n, each in pairs if n not in found and each.requires_grad)
+    return Glance(key, None, measure.total_norm([*found.values()]), (*found,), idle)
+
+
+def glance_at_step(key: Key, leaves: list[int], tensors: list[Tensor], optimizer: Any) -> Glance:
+    glance, given = glance_at(key, leaves, tensors), vars(optimizer)
+    if isinstance(found := given.get("found_inf"), Tensor):
+        scale = given.get("grad_scale")  # the step itself will take it out of the gradients
+        glance.found_inf = measure.single(found)
+        if scale is not None and glance.norm is not None:
+            glance.norm = glance.norm / (
+                scale.item() or 1.0 if type(glance.norm) is float else scale
+            )
+    return glance
 
 
 class Surprises:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._tensors = journal, journal.tensors
         self._peaks: dict[Key, float] = {}
-        self.is_alerted = False
+        self.alerts: set[str] = set()  # their kinds, until full watching has resumed
+        self.first_rest = 0  # the repeat of the pass before it
 
     def can_wait(self, glance: Glance) -> bool:
         """Off the CPU its numbers are not known yet, so it has to."""
         loss, norm = glance.loss, glance.norm
         if type(norm) is float and not norm <= _CALM * self._peaks.get(glance.key, 0.0):
             return False
-        return not self.is_alerted and (type(loss) is not float or math.isfinite(loss))
+        if type(glance.found_inf) is float and glance.found_inf:
+            return False
+        return not self.alerts and (type(loss) is not float or math.isfinite(loss))
 
     def note_peak(self, key: Key, norm: float) -> None:
         if math.isfinite(norm):
@@ -61,7 +80,7 @@ class Surprises:
             if len(self._peaks) > 64:
                 del self._peaks[next(iter(self._peaks))]
         else:
-            self.is_alerted = True
+            self.alerts.add("gradient")
 
     def judge_norm(self, glance: Glance, backward: tuple[int, int], norm: float) -> None:
         peak = self._peaks.get(glance.key, 0.0)
@@ -69,30 +88,24 @@ class Surprises:
             if norm > _JUMP * peak > 0:
                 self.add("jump", backward, norm, usual=peak)
             self.note_peak(glance.key, norm)
-        elif glance.may_skip:
-            self.add("skip", backward, norm)
-        else:  # off the CPU the number comes when those gradients are gone
-            leaves = self.spoilt if type(glance.norm) is float else self._leaves
-            self.add("gradient", backward, norm, leaves(glance))
+        elif glance.found_inf is None:  # off the CPU the number comes when the gradients are gone
+            leaves = self.spoilt(glance) if type(glance.norm) is float else glance.leaves
+            self.add("gradient", backward, norm, leaves)
 
     def spoilt(self, glance: Glance) -> tuple[int, ...]:
         """Of its leaves, those whose gradient has NaN or inf now."""
-        grads = {n: getattr(self._tensors.tensor_of(n), "grad", None) for n in self._leaves(glance)}
+        grads = {n: getattr(self._tensors.tensor_of(n), "grad", None) for n in glance.leaves}
         norms = {n: measure.norm(grad) for n, grad in grads.items() if grad is not None}
         return tuple(n for n, norm in norms.items() if not math.isfinite(norm or 0))
-
-    def _leaves(self, glance: Glance) -> tuple[int, ...]:
-        entries = filter(None, map(self._tensors.entries.get, glance.tensors))
-        return tuple(
-            x.value.leaf for x in entries if x.value.leaf in self._journal.recording.leaves
-        )
 
     def add(
         self, kind: Any, backward: tuple[int, int], number: float,
         leaves: tuple[int, ...] = (), usual: float = 0.0,
     ) -> None:  # fmt: skip
         """`backward` is the site and the repeat of the latest pass."""
-        self.is_alerted = True
+        if kind in self.alerts:
+            return
+        self.alerts.add(kind)
         sampling, moment = self.sampling(), self._tensors.next_id()
         sampling.alerts += 1
         # Room for each kind, so that jumps cannot crowd out the NaN that follows them.
@@ -102,5 +115,5 @@ class Surprises:
     def sampling(self) -> Sampling:
         learning = self._journal.learning
         if learning.sampling is None:
-            learning.sampling = Sampling(self._journal.settings.every)
+            learning.sampling = Sampling(self._journal.settings.every, after=self.first_rest)
         return learning.sampling

@@ -1,0 +1,285 @@
+"""`every` against the full trace, for loops that do more than pass and step."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import clip_grad_norm_
+from torch.overrides import _get_current_function_mode_stack as modes
+
+import gradmagic
+from gradmagic.capture.pytorch import measure
+
+BAD = 38
+
+
+class Work:
+    def __init__(self, **options):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01, **options)
+        self.x = torch.randn(32, 4)
+
+    def loss(self, factor=1.0):
+        return F.mse_loss(self.model(self.x), self.x.sum(1, keepdim=True) * factor)
+
+    def backward(self, is_spoilt):
+        """A finite loss, and a NaN in the gradient of one bias."""
+        bias = self.model[2].bias
+        root = ((bias - bias.detach()).abs() + float(not is_spoilt)).sqrt()
+        (self.loss() + 1e-3 * root.sum()).backward()
+
+    def clip(self, **options):
+        return clip_grad_norm_(self.model.parameters(), 1.0, **options)
+
+
+def clipped(work, step):
+    work.optimizer.zero_grad()
+    work.backward(step == BAD)
+    work.clip()
+    work.optimizer.step()
+
+
+def guarded(work, step):
+    work.optimizer.zero_grad()
+    work.backward(step == BAD)
+    if work.clip().isfinite():
+        work.optimizer.step()
+
+
+def repaired(work, step):
+    work.optimizer.zero_grad()
+    work.backward(step == BAD)
+    for weight in work.model.parameters():
+        weight.grad.nan_to_num_(0, 0, 0)
+    work.optimizer.step()
+
+
+def refused(work, step):
+    work.optimizer.zero_grad()
+    work.backward(step == BAD)
+    work.clip(error_if_nonfinite=True)
+    work.optimizer.step()
+
+
+def cleared_by_a_hook(work, step):
+    if step == 1:
+        work.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    work.backward(step == BAD)
+    work.optimizer.step()
+
+
+def accumulated(work, step):
+    work.backward(step == BAD)
+    if step % 3 == 0:
+        work.optimizer.step()
+        work.optimizer.zero_grad()
+
+
+def run(iteration, every, steps=60, **options):
+    """The model is gone before the trace ends, as one in a script's `main` is."""
+
+    def main():
+        work = Work(**options)
+        for step in range(1, steps + 1):
+            iteration(work, step)
+
+    with contextlib.suppress(RuntimeError), gradmagic.trace(every=every) as trace:
+        main()
+    return trace
+
+
+def counts(trace):
+    return [(row.steps, row.skipped) for row in trace.updates]
+
+
+@pytest.fixture(params=["at once", "in batches"])
+def _either_device(request, monkeypatch):
+    if request.param == "in batches":
+        monkeypatch.setattr(measure, "IMMEDIATE_DEVICES", set())
+
+
+@pytest.mark.usefixtures("_either_device")
+@pytest.mark.parametrize(
+    "iteration", [clipped, guarded, repaired, refused, cleared_by_a_hook, accumulated]
+)
+def test_one_nan_gradient_is_one_finding_with_its_iteration(iteration):
+    full, sampled = run(iteration, 1), run(iteration, 100)
+    for trace in (full, sampled):
+        [finding] = trace.findings
+        assert finding.rule == "nonfinite-grad"
+        assert f"NaN or inf gradient in iteration {BAD}" in finding.message
+    assert "not watched in full" in finding.message
+    assert counts(sampled) == counts(full) != []
+
+
+def test_clipping_does_not_hide_a_jump():
+    def iteration(work, step):
+        work.optimizer.zero_grad()
+        work.loss(1000 if step == BAD else 1).backward()
+        work.clip()
+        work.optimizer.step()
+
+    sentence = run(iteration, 100).gaps[1]
+    assert "a jump in the norm" in sentence
+    assert f"in iteration {BAD}," in sentence
+
+
+def test_an_optimizer_that_stops_stepping_ends_the_rest():
+    def iteration(work, step):
+        work.optimizer.zero_grad()
+        work.loss().backward()
+        if step < BAD:
+            work.optimizer.step()
+
+    full, sampled = run(iteration, 1, 150), run(iteration, 1000, 150)
+    assert [x.message for x in sampled.findings] == [x.message for x in full.findings] != []
+    assert f"a skipped step in iteration {BAD}," in sampled.gaps[1]
+
+
+def with_own_scaler(work, step):
+    work.optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = work.loss()
+    scale = 1e9 if step == BAD else 8.0
+    (loss * scale).backward()
+    if all(weight.grad.isfinite().all() for weight in work.model.parameters()):
+        for weight in work.model.parameters():
+            weight.grad /= scale
+        work.optimizer.step()
+
+
+def with_ever_more_passes(work, step):
+    for _ in range(1 + step // 25):
+        work.loss().backward()
+    work.optimizer.step()
+    work.optimizer.zero_grad()
+
+
+def with_a_fused_skip(work, step):
+    scaler = vars(work).setdefault("scaler", torch.amp.GradScaler("cpu", init_scale=1024.0))
+    work.optimizer.zero_grad()
+    scaler.scale(work.loss()).backward()
+    if step == BAD:
+        work.model[0].weight.grad[0] = math.inf
+    scaler.step(work.optimizer)
+    scaler.update()
+
+
+@pytest.mark.usefixtures("_either_device")
+@pytest.mark.parametrize("iteration", [with_own_scaler, with_ever_more_passes, with_a_fused_skip])
+def test_correct_loops_are_silent_and_counted_alike(iteration):
+    full, sampled = (run(iteration, every, fused=True) for every in (1, 100))
+    assert sampled.findings == []
+    assert counts(sampled) == counts(full) != []
+    assert "jump" not in str(sampled)
+
+
+def test_a_frozen_leaf_skips_no_steps():
+    def iteration(work, step):
+        work.model[0].requires_grad_(step < BAD)
+        work.optimizer.zero_grad()
+        work.loss().backward()
+        work.optimizer.step()
+
+    assert counts(run(iteration, 100)) == [(BAD - 1, 0)] * 2 + [(60, 0)] * 2
+
+
+def cut_when(is_cut):
+    def iteration(work, step):
+        work.optimizer.zero_grad()
+        hidden = work.model[:2](work.x)
+        work.model[2](hidden.data if is_cut(step) else hidden).square().mean().backward()
+        work.optimizer.step()
+
+    return iteration
+
+
+def test_a_late_fault_is_dated_no_closer_than_it_was_seen():
+    [finding] = run(cut_when(lambda step: step >= BAD), 20, 150).findings
+    assert "from some iteration between 31 and 50 on" in finding.message
+
+
+def test_a_fault_in_an_unwatched_step_is_not_fixed():
+    faulty = cut_when(lambda step: step >= BAD)
+    earlier = run(faulty, 1)
+    assert len(run(faulty, 100).diff(earlier).unchecked) == 1
+    assert len(run(cut_when(lambda step: False), 1).diff(earlier).fixed) == 1
+
+
+def test_a_nan_is_fixed_only_by_a_run_that_gets_that_far():
+    def healthy(work, step):
+        clipped(work, 0)
+
+    earlier = run(clipped, 100)
+    assert len(run(healthy, 100, BAD - 1).diff(earlier).unchecked) == 1
+    assert len(run(healthy, 100, BAD).diff(earlier).fixed) == 1
+
+
+@pytest.mark.parametrize("stop_on_nan", [False, True])
+def test_the_advice_knows_whether_the_weights_were_saved(stop_on_nan):
+    work = Work()
+    with (
+        contextlib.suppress(gradmagic.GradientError),
+        gradmagic.trace(every=100, stop_on_nan=stop_on_nan) as trace,
+    ):
+        for step in range(1, 60):
+            clipped(work, step)
+    assert ("--stop-on-nan" in trace.findings[0].fix) != stop_on_nan
+
+
+def test_a_running_trace_is_up_to_date():
+    work = Work()
+    with gradmagic.trace(every=100) as trace:
+        for step in range(1, 30):
+            clipped(work, step)
+            if step > 25:
+                assert counts(trace) == [(step, 0)] * 4
+                assert f"Of {step - 10} steps" in trace.gaps[0]
+
+
+@pytest.mark.parametrize(("every", "words"), [(1, "of 60 iter"), (100, "of at least 10 iter")])
+def test_piled_graphs_are_counted_to_the_end(every, words):
+    work, losses = Work(), []
+    with gradmagic.trace(every=every) as trace:
+        for _ in range(60):
+            work.optimizer.zero_grad()
+            loss = work.loss()
+            loss.backward()
+            work.optimizer.step()
+            losses.append(loss)
+    assert words in trace.findings[0].message
+
+
+def test_a_second_loop_without_an_optimizer_is_watched_too():
+    weight, watched = torch.ones(2, requires_grad=True), []
+    with gradmagic.trace(every=20):
+        for _ in range(15):
+            torch.autograd.grad(weight.square().sum(), weight)
+        for _ in range(40):
+            watched.append(bool(modes()))
+            torch.autograd.grad(weight.sin().sum(), weight)
+    assert watched.index(True) == 20
+
+
+def test_weights_that_grow_steadily_between_watched_steps_have_not_leapt():
+    torch.manual_seed(2)
+    generator, critic = (
+        nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, n)) for n in (2, 1)
+    )
+    slow, fast = (torch.optim.Adam(each.parameters(), 0.02) for each in (generator, critic))
+    with gradmagic.trace(every=100) as trace:
+        for step in range(500):
+            fast.zero_grad()
+            real = critic(torch.randn(32, 2) + 2).mean()
+            (critic(generator(torch.randn(32, 2)).detach()).mean() - real).backward()
+            fast.step()
+            if step % 5 == 0:
+                slow.zero_grad()
+                (-critic(generator(torch.randn(32, 2))).mean()).backward()
+                slow.step()
+    assert [each for each in trace.findings if each.severity != "note"] == []
+    assert "Of 5" in trace.gaps[0]
