@@ -452,7 +452,7 @@ class Surprise(Struct, gc=False):
     id: int
     site: int  # of the latest pass
     repeat: int
-    kind: Literal["loss", "gradient", "jump", "skip"]  # the first two were not finite
+    kind: Literal["loss", "gradient", "jump", "skip", "no step"]  # the first two were not finite
     number: float  # the loss, or the norm of the gradients
     usual: float = 0.0  # the largest recent norm before a jump
     leaves: tuple[int, ...] = ()
@@ -460,10 +460,9 @@ class Surprise(Struct, gc=False):
 
 class Sampling(Struct):
     every: int
-    unwatched: int = 0  # steps
+    unwatched: int = 0  # steps; those of several optimizers in one iteration count once
     alerts: int = 0  # `surprises` has the first few of each kind
     surprises: list[Surprise] = []
-    iterations: int = 0  # that those steps make, as one may have the steps of several optimizers
     after: int = 0  # up to this iteration, all were watched in full
 
 

@@ -180,9 +180,9 @@ class Recorder:
     def loss_is_scaled(self, loss: Any) -> None:
         self._glances.loss_is_scaled(loss)
 
-    def pass_ran(self, roots: Any, frame: FrameType) -> None:
+    def pass_ran(self, roots: Any, results: Any, frame: FrameType) -> None:
         if self.calls.watching:
-            self._glances.pass_ran(roots, frame)
+            self._glances.pass_ran(roots, results, frame)
 
     def swapped(self, tensor: Tensor) -> None:
         """The object is about to get another tensor's contents."""

@@ -21,6 +21,7 @@ from ..records import (
     Optimizer,
     Pass,
     Step,
+    Surprise,
     Value,
 )
 
@@ -185,7 +186,7 @@ def _left_behind(flow: Flow) -> Iterator[Expected]:
         leaves = [
             leaf
             for leaf in flow.known_leaves(set(step.missing) - done)
-            if leaf.applied and 0 < leaf.last_pass < backward.id
+            if leaf.applied and 0 < leaf.last_pass < backward.id and leaf.updated < step.id
         ]
         if not leaves or backward.failed:
             continue
@@ -408,6 +409,18 @@ def was_only_tried(flow: Flow, backward: Pass) -> bool:
     is_sound = last.loss is not None and math.isfinite(last.loss + sum(last.leaves.values()))
     is_applied = any(use != "read" for use in backward.uses.values())
     return backward.kind == "grad" and is_sound and not is_applied and not backward.create_graph
+
+
+def was_dropped_unwatched(flow: Flow, surprise: Surprise) -> bool:
+    """As `was_only_tried` and `expects_overflow`, going by the watched passes of that line."""
+    last = next((each for each in reversed(flow.passes) if each.site == surprise.site), None)
+    if last is None or not math.isfinite(last.loss or 0):
+        return False
+    if last.kind == "grad":
+        return last.id > surprise.id and math.isfinite(sum(last.leaves.values()))
+    is_by_hand = not any(leaf.optimizers for leaf in flow.known_leaves(last.leaves))
+    has_halves = any(value.dtype == "float16" for value in flow.known(last.grads))
+    return surprise.kind == "gradient" and is_by_hand and has_halves
 
 
 def expects_overflow(flow: Flow, backward: Pass, bad_roots: list[Value], bad: list[Leaf]) -> bool:

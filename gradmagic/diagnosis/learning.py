@@ -37,6 +37,7 @@ def _blows_up(run: Progress) -> bool:
     if run.broke:
         return max(values[-4:]) - values[0] > 9 * abs(values[0])
     start = max(abs(values[0]), abs(median(values[:3])) if run.leap < 1 else 0, run.chance or 0)
+    start = max(start, run.other_terms)
     return run.end > (1e4 if run.is_game else 10) * start and run.steps >= 3
 
 
@@ -46,7 +47,7 @@ def _is_thrown_off(run: Progress) -> bool:
         return False
     if run.is_game:  # its loss says nothing, but no model survives steps of several times its size
         return run.leap >= 3 and all(each.moves[0].size > 0.02 for each in run.weights)
-    first = run.finite[0]
+    first = run.finite[0] + run.other_terms
     is_poor = run.leaves_over(0.85) if run.chance else run.level > first > 0
     return is_poor and max(run.finite) > 2 * first and not run.falls(0.2, 1)
 

@@ -22,8 +22,12 @@ def aftermath(search: Search, symptom: Symptom) -> Symptom | None:
         return exploded
     known = search.symptoms(Kind.NOT_FINITE)
     if is_unwatched:  # if it has left the weights alone, it may have come again in full view
-        later = (each for each in known if each.backward.id and symptom.subject is None)
-        return search.alarm_among(later)
+        is_harmless = symptom.subject is None or not _has_ruined(flow, symptom.event)
+        return search.alarm_among(each for each in known if each.backward.id and is_harmless)
+    unwatched = (x for x in known if isinstance(x.event, Surprise) and x.subject is not None)
+    first = next((x for x in unwatched if x.event.id < moment), None)
+    if first is not None and _has_ruined(flow, first.event):
+        return first
     if symptom.event is None:  # a gradient, and no loss
         if any(root.nans or root.infs for root in flow.known(backward.roots)):
             return search.alarm_among(each for each in known if each.event is not None)
@@ -33,8 +37,13 @@ def aftermath(search: Search, symptom: Symptom) -> Symptom | None:
         return None
     # Clipping by the norm carries one leaf's NaN to all the others of its pass.
     earlier = (x for x in known if isinstance(x.subject, Leaf) and x.backward.id < moment)
-    return search.alarm_among(
-        x for x in earlier if leaf.id in x.backward.leaves or isinstance(x.event, Surprise)
+    return search.alarm_among(x for x in earlier if leaf.id in x.backward.leaves)
+
+
+def _has_ruined(flow: Flow, surprise: Surprise) -> bool:
+    """Whether weights held NaN or inf in the steps that were watched after it."""
+    return any(
+        each.bad_from > surprise.id for each in flow.known(flow.states(flow.leaves.values()))
     )
 
 

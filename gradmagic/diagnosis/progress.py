@@ -178,6 +178,18 @@ class Progress:
         return is_action or any(each.ancestry & FROM_GRAPH for each in targets)
 
     @cached_property
+    def other_terms(self) -> float:
+        """The first losses of lines that add to the same gradients, as a regulariser's does."""
+        flow, own = self.flow, self.course.site
+        sums = (
+            {each.site, flow.pass_of(earlier).site}
+            for each in flow.passes
+            for earlier in set(each.carried_from.values())
+        )
+        sites = {site for pair in sums if own in pair for site in pair} - {own}
+        return sum(abs(each.start) for each in of_run(flow) if each.course.site in sites)
+
+    @cached_property
     def trains_an_input(self) -> bool:
         """As an attack does: the model's own parameters stay as they are."""
         is_model = any(leaf.parameter and leaf.owned for leaf, _ in self.trained)

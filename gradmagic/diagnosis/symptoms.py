@@ -191,7 +191,7 @@ def nonfinite_numbers(flow: Flow) -> Iterator[Symptom]:
 def unwatched_nonfinite_numbers(flow: Flow) -> Iterator[Symptom]:
     sampling = flow.learning.sampling
     found = [x for x in sampling.surprises if x.kind in ("loss", "gradient")] if sampling else []
-    if found:
+    if found := [each for each in found if not intent.was_dropped_unwatched(flow, each)]:
         leaves = flow.known_leaves(next((x.leaves for x in found if x.leaves), ()))
         for leaf in leaves if leaves else (None,):
             yield Symptom(Kind.NOT_FINITE, leaf, event=found[0])

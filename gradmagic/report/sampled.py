@@ -21,6 +21,8 @@ def sentences(flow: Flow) -> list[str]:
         f"Of {count(sampling.unwatched, 'step')}, only the loss and the gradients' norm were seen "
         f"(--every {sampling.every}). The lists show the steps that were watched in full."
     ]
+    if any(each.unwatched and not each.optimizer for each in flow.learning.updates.values()):
+        found[0] += " The number of hand-written updates is an estimate."
     if listed := sampling.surprises[:_LISTED]:
         more = sampling.alerts - len(listed)
         reasons = [*map(_reason, listed), *([f"{more:,} more"] if more else [])]
@@ -35,6 +37,7 @@ def _reason(surprise: Surprise) -> str:
         "loss": "a loss that was not finite",
         "gradient": "a gradient that was not finite",
         "skip": "a skipped step",
+        "no step": "a pass without a step",
         "jump": f"a jump in the norm ({number(surprise.usual)} → {number(surprise.number)})",
     }
     return f"{what[surprise.kind]} in iteration {surprise.repeat:,}"

@@ -65,6 +65,8 @@ def _unwatched(say: Words, cause: causes.BornUnwatched) -> Story:
     fix = "trace that batch by itself; `--stop-on-nan` keeps the weights as they were before it"
     if say.flow.recording.error.startswith("GradientError"):
         fix = "the weights are as they were: trace that batch by itself"
+    elif not say.flow.recording.step_count:  # only an optimizer can be stopped
+        fix = "run it again without `--every`"
     return Story(
         f"{effect} in iteration {surprise.repeat:,}",
         "that step was not watched in full, so the op that made it is not known",

@@ -1,6 +1,7 @@
 """`every` against the full trace, for loops that do more than pass and step."""
 
 import contextlib
+import copy
 import math
 
 import pytest
@@ -27,10 +28,18 @@ class Work:
         return F.mse_loss(self.model(self.x), self.x.sum(1, keepdim=True) * factor)
 
     def backward(self, is_spoilt):
+        self.spoilt_loss(is_spoilt).backward()
+
+    def spoilt_loss(self, is_spoilt):
         """A finite loss, and a NaN in the gradient of one bias."""
         bias = self.model[2].bias
         root = ((bias - bias.detach()).abs() + float(not is_spoilt)).sqrt()
-        (self.loss() + 1e-3 * root.sum()).backward()
+        return self.loss() + 1e-3 * root.sum()
+
+    @torch.no_grad()
+    def update_by_hand(self, grads):
+        for weight, grad in zip(self.model.parameters(), grads, strict=True):
+            weight -= 0.01 * grad
 
     def clip(self, **options):
         return clip_grad_norm_(self.model.parameters(), 1.0, **options)
@@ -79,6 +88,16 @@ def accumulated(work, step):
         work.optimizer.zero_grad()
 
 
+def with_a_target_network(work, step):
+    target = vars(work).setdefault("target", copy.deepcopy(work.model).requires_grad_(False))
+    work.optimizer.zero_grad()
+    gap = F.mse_loss(work.model(work.x), work.x[:, :1] + 0.5 * target(work.x))
+    (gap + work.spoilt_loss(step == BAD)).backward()
+    work.optimizer.step()
+    for fast, slow in zip(work.model.parameters(), target.parameters(), strict=True):
+        slow.data.copy_(0.05 * fast.data + 0.95 * slow.data)
+
+
 def run(iteration, every, steps=60, **options):
     """The model is gone before the trace ends, as one in a script's `main` is."""
 
@@ -104,7 +123,8 @@ def _either_device(request, monkeypatch):
 
 @pytest.mark.usefixtures("_either_device")
 @pytest.mark.parametrize(
-    "iteration", [clipped, guarded, repaired, refused, cleared_by_a_hook, accumulated]
+    "iteration",
+    [clipped, guarded, repaired, refused, cleared_by_a_hook, accumulated, with_a_target_network],
 )
 def test_one_nan_gradient_is_one_finding_with_its_iteration(iteration):
     full, sampled = run(iteration, 1), run(iteration, 100)
@@ -114,6 +134,81 @@ def test_one_nan_gradient_is_one_finding_with_its_iteration(iteration):
         assert f"NaN or inf gradient in iteration {BAD}" in finding.message
     assert "not watched in full" in finding.message
     assert counts(sampled) == counts(full) != []
+
+
+def by_hand(iteration, every):
+    work = Work()
+    work.optimizer = None
+    with gradmagic.trace(every=every) as trace:
+        for step in range(1, 61):
+            iteration(work, step)
+    return trace
+
+
+def test_a_nan_from_autograd_grad_is_caught_with_its_iteration():
+    def iteration(work, step):
+        loss = work.spoilt_loss(step == BAD)
+        work.update_by_hand(torch.autograd.grad(loss, [*work.model.parameters()]))
+
+    trace = by_hand(iteration, 100)
+    [finding] = trace.findings
+    assert f"gradient in iteration {BAD}:" in finding.message
+    assert finding.fix == "run it again without `--every`"
+    assert "hand-written updates is an estimate" in trace.gaps[0]
+
+
+def tries_a_step(work, step):
+    loss = work.loss(math.inf if step == BAD else 1)
+    grads = torch.autograd.grad(loss, [*work.model.parameters()])
+    if loss.isfinite():
+        work.update_by_hand(grads)
+
+
+def scales_by_hand(work, step):
+    work.model.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = work.loss()
+    scale = 1e9 if step == BAD else 8.0
+    (loss * scale).backward()
+    if all(weight.grad.isfinite().all() for weight in work.model.parameters()):
+        work.update_by_hand([weight.grad / scale for weight in work.model.parameters()])
+
+
+@pytest.mark.parametrize("iteration", [tries_a_step, scales_by_hand])
+def test_an_overflow_that_the_loop_expects_is_no_finding(iteration):
+    trace = by_hand(iteration, 100)
+    assert trace.findings == by_hand(iteration, 1).findings == []
+    assert f"not finite in iteration {BAD}" in trace.gaps[1]
+
+
+def takes_turns(work, step):
+    work.model[0].requires_grad_((step - 1) % 10 >= 5)
+    work.model[2].requires_grad_((step - 1) % 10 < 5)
+    work.optimizer.zero_grad()
+    work.loss().backward()
+    work.optimizer.step()
+
+
+def warms_up(work, step):
+    work.optimizer.zero_grad()
+    hidden = work.model[:2](work.x)
+    late = work.model[2](hidden).square().mean()
+    (hidden.square().mean() + max(0, step - BAD) / 30 * late).backward()
+    work.optimizer.step()
+
+
+def has_a_second_phase(work, step):
+    if step == 1:
+        work.other = Work()
+    turn = work if step % 19 < 14 else work.other
+    turn.optimizer.zero_grad()
+    turn.loss().backward()
+    turn.optimizer.step()
+
+
+@pytest.mark.parametrize("iteration", [takes_turns, warms_up, has_a_second_phase])
+def test_what_trains_between_watched_steps_is_not_missing(iteration):
+    assert "no problems found" in str(run(iteration, 100))
 
 
 def test_clipping_does_not_hide_a_jump():
@@ -137,7 +232,7 @@ def test_an_optimizer_that_stops_stepping_ends_the_rest():
 
     full, sampled = run(iteration, 1, 150), run(iteration, 1000, 150)
     assert [x.message for x in sampled.findings] == [x.message for x in full.findings] != []
-    assert f"a skipped step in iteration {BAD}," in sampled.gaps[1]
+    assert f"a pass without a step in iteration {BAD}," in sampled.gaps[1]
 
 
 def with_own_scaler(work, step):
@@ -282,4 +377,4 @@ def test_weights_that_grow_steadily_between_watched_steps_have_not_leapt():
                 (-critic(generator(torch.randn(32, 2))).mean()).backward()
                 slow.step()
     assert [each for each in trace.findings if each.severity != "note"] == []
-    assert "Of 5" in trace.gaps[0]
+    assert "Of 485 steps" in trace.gaps[0]

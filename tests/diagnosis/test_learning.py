@@ -149,3 +149,20 @@ def test_an_optimizer_on_the_target_network():
         optimizer.step()
     line = "optimizer = torch.optim.SGD(target.parameters(), 0.1)"
     assert alarms(trace) == [("optimizer-mismatch", line)]
+
+
+def test_a_regulariser_with_a_pass_of_its_own_may_grow():
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+    nn.init.normal_(model[2].weight, std=0.02)
+    nn.init.zeros_(model[2].bias)
+    sgd, x = torch.optim.SGD(model.parameters(), lr=0.1), torch.randn(64, 4)
+    with gradmagic.trace() as trace:
+        for _ in range(40):
+            sgd.zero_grad()
+            out = model(x)
+            F.mse_loss(out, x.sum(1, keepdim=True)).backward(retain_graph=True)
+            (0.01 * out.square().mean()).backward()
+            sgd.step()
+    _, regulariser = trace.losses.values()
+    assert regulariser[-1][1] > 100 * regulariser[0][1]
+    assert trace.findings == []

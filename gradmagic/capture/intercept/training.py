@@ -57,7 +57,7 @@ class Training:
                 result = original(roots, *args, **kwargs)
             finally:
                 self._in_pass = False
-            self._listener.pass_ran(roots, sys._getframe(1))
+            self._listener.pass_ran(roots, result, sys._getframe(1))
             return result
 
         return run_backward

@@ -24,7 +24,7 @@ from .modes import Modes
 from .optimizers import Optimizers, parameters_of
 from .rhythm import Rhythm
 from .sampling import FIRST, Key, Sampler
-from .surprises import BATCH, Glance, Surprises, glance_at, glance_at_step
+from .surprises import BATCH, Glance, Surprises, glance_at, glance_at_results, glance_at_step
 from .updates import Updates
 
 _PATIENCE = 0.1  # seconds for which the counts may be behind, as the user sees them
@@ -34,6 +34,7 @@ _PATIENCE = 0.1  # seconds for which the counts may be behind, as the user sees 
 class _Tally:
     """Of one optimizer in one rest."""
 
+    steps: int = 0
     applied: collections.Counter[int] = field(default_factory=collections.Counter)  # by leaf
     skipped: collections.Counter[int] = field(default_factory=collections.Counter)
 
@@ -50,7 +51,6 @@ class Glances:
         self._sampler = Sampler(journal.settings.every, self._rest, self._wake)
         self._tallies: dict[int, _Tally] = collections.defaultdict(_Tally)
         self._beats = 0  # of the lead, since the last booking
-        self._steps = 0  # likewise, of all optimizers
         self._unseen = 0  # likewise, beats after which a hand-written update would not be seen
         self._passes: collections.Counter[int] = collections.Counter()  # by site, likewise
         self._missed: collections.Counter[int] = collections.Counter()  # since the last watched one
@@ -85,9 +85,9 @@ class Glances:
         if record.failed or record.create_graph or not record.leaves:
             return
         if is_calm := math.isfinite(sum(record.leaves.values())):
-            self._surprises.note_peak(
-                key, math.hypot(*(leaves[n].norm or 0 for n in record.leaves))
-            )
+            sums = (leaves[each].norm or 0 for each in record.leaves)
+            norms = sums if record.kind == "backward" else record.leaves.values()
+            self._surprises.note_peak(key, math.hypot(*norms))
         if not has_optimizer:
             self._sampler.beat(key, record.id, is_calm)
 
@@ -110,7 +110,8 @@ class Glances:
     def loss_is_scaled(self, loss: Any) -> None:
         self._unscaled = loss if isinstance(loss, Tensor) else None
 
-    def pass_ran(self, roots: Any, frame: FrameType) -> None:
+    def pass_ran(self, roots: Any, results: Any, frame: FrameType) -> None:
+        """`results` are those of `autograd.grad`."""
         journal, loss, self._unscaled = self._journal, self._unscaled, None
         with journal.unseen():
             if (site := journal.sites.index(frame)) == NOWHERE:
@@ -118,9 +119,11 @@ class Glances:
             if is_overdue := self._rhythm.pass_ran():
                 self.catch_up()
                 if self._rhythm.is_one_to_one and site == self._pass[0]:
-                    self._surprises.add("skip", self._pass, math.nan)
-            glance = Glance((site, 0))
-            if leaves := self._rhythm.measured.get(site):
+                    self._surprises.add("no step", self._pass, math.nan)
+            glance, leaves = Glance((site, 0)), self._rhythm.measured.get(site)
+            if leaves and results:
+                glance = glance_at_results(glance.key, leaves, results)
+            elif leaves:
                 alive = {n: x for n in leaves if (x := journal.tensors.tensor_of(n)) is not None}
                 glance = glance_at(glance.key, (*alive,), [*alive.values()])
             loss = roots[0] if loss is None and len(roots) == 1 else loss
@@ -158,6 +161,7 @@ class Glances:
         self._rhythm.stepped()
         with journal.unseen():
             glance = self._stepping = glance_at_step(key, record.leaves, parameters, optimizer)
+            self._surprises.look_at_zeros()
             if journal.settings.on_nan is not None and glance.found_inf is None:
                 glance.norm = None if glance.norm is None else float(glance.norm)
             if type(glance.norm) is float and not math.isfinite(glance.norm):
@@ -207,7 +211,6 @@ class Glances:
     def _count(self, glance: Glance) -> None:
         (site, optimizer), pending = glance.key, self._journal.pending
         if optimizer:
-            self._steps += 1
             self._optimizers.count_step(self._recording.optimizers[optimizer], bool(glance.leaves))
             pending.take(
                 glance.found_inf if glance.found_inf is not None else 0.0,
@@ -222,6 +225,7 @@ class Glances:
 
     def _tally(self, glance: Glance, backward: tuple[int, int], found_inf: float) -> None:
         tally = self._tallies[glance.key[1]]
+        tally.steps += 1
         (tally.skipped if found_inf else tally.applied).update(glance.leaves)
         if glance.idle:
             tally.skipped.update(glance.idle)
@@ -245,8 +249,7 @@ class Glances:
             self._modes.settle()
         self._first_node = private.next_sequence_number()
         self._unseen, self._room = 1, 0
-        self._surprises.alerts.clear()
-        self._surprises.first_rest = self._pass[1]
+        self._surprises.rest_begins(self._pass[1])
         self._switch(True)
 
     def _wake(self, at: Key | None) -> None:
@@ -296,10 +299,9 @@ class Glances:
                 update.steps, update.unwatched = update.steps + more, update.unwatched + more
         self._modes.add_unwatched(self._beats)
         if self._beats or self._passes:
-            sampling = self._surprises.sampling()
-            sampling.unwatched += self._steps if lead[1] else self._passes.total()
-            sampling.iterations += self._beats
+            counts = (x.steps for x in self._tallies.values()) if lead[1] else self._passes.values()
+            self._surprises.sampling().unwatched += max(counts, default=0)
         self._tallies.clear()
         self._missed += self._passes
         self._passes.clear()
-        self._beats = self._steps = self._unseen = 0
+        self._beats = self._unseen = 0

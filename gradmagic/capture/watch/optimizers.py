@@ -193,7 +193,8 @@ class Optimizers:
                 self.on_gradients(optimizer, site, record, parameters)
             grads = [tensor.grad if tensor.is_leaf else None for tensor in parameters]
             missing, fresh = journal.ledger.stepped(leaves, grads)
-            if not record.steps and any(x.applied and not x.passes for x in leaves):
+            is_first = not record.steps and journal.learning.sampling is None
+            if is_first and any(x.applied and not x.passes for x in leaves):
                 journal.gap(
                     "The optimizer applied gradients from a pass that was not seen: from before "
                     "the trace, another thread, or a sharding wrapper."

@@ -99,7 +99,7 @@ class Probes:
 
     @property
     def _unwatched(self) -> int:
-        return self._learning.sampling.iterations if self._learning.sampling else 0
+        return self._learning.sampling.unwatched if self._learning.sampling else 0
 
     def _look_at_units(self, probe: _Probe, result: Tensor, value: Value) -> None:
         axis, data = self._axis_of_units(value), measure.readable(result)

@@ -25,9 +25,11 @@ class Rhythm:
 
     def pass_was_watched(self, record: Pass, has_optimizer: bool) -> None:
         self._latest, self._run = record, self._run + 1
-        if record.failed or record.create_graph or record.kind != "backward":
+        if record.failed or record.create_graph:
             return
-        is_left_to_the_step = has_optimizer and self._may_overflow(record)
+        is_left_to_the_step = has_optimizer and (
+            record.kind == "grad" or self._may_overflow(record)
+        )
         self.measured[record.site] = () if is_left_to_the_step else tuple(record.leaves)
 
     def _may_overflow(self, record: Pass) -> bool:

@@ -46,6 +46,11 @@ def glance_at(key: Key, leaves: Sequence[int], tensors: list[Tensor]) -> Glance:
     return Glance(key, None, measure.total_norm([*found.values()]), (*found,), idle)
 
 
+def glance_at_results(key: Key, leaves: tuple[int, ...], results: Sequence[Any]) -> Glance:
+    grads = [each for each in results if each is not None]
+    return Glance(key, None, measure.total_norm(grads), leaves)
+
+
 def glance_at_step(key: Key, leaves: list[int], tensors: list[Tensor], optimizer: Any) -> Glance:
     glance, given = glance_at(key, leaves, tensors), vars(optimizer)
     if isinstance(found := given.get("found_inf"), Tensor):
@@ -63,7 +68,25 @@ class Surprises:
         self._journal, self._tensors = journal, journal.tensors
         self._peaks: dict[Key, float] = {}
         self.alerts: set[str] = set()  # their kinds, until full watching has resumed
-        self.first_rest = 0  # the repeat of the pass before it
+        self._first_rest = 0  # the repeat of the pass before it
+        self._zeros: list[int] = []  # leaves whose gradient has been zero in all watched passes
+
+    def rest_begins(self, repeat: int) -> None:
+        self.alerts.clear()
+        self._first_rest, leaves = repeat, self._journal.recording.leaves.values()
+        self._zeros = [x.id for x in leaves if x.passes and not x.peak and x.optimizers]
+
+    def look_at_zeros(self) -> None:
+        """If a weight that warms up ends that, a watched pass has to see it."""
+        if not self._zeros:
+            return
+        tensors = (x for n in self._zeros if (x := self._tensors.tensor_of(n)) is not None)
+        if grads := [each.grad for each in tensors if each.is_leaf and each.grad is not None]:
+            self._journal.pending.take(measure.total_norm(grads), self._note_zeros)
+
+    def _note_zeros(self, norm: float) -> None:
+        if norm:
+            self.alerts.add("no longer zero")
 
     def can_wait(self, glance: Glance) -> bool:
         """Off the CPU its numbers are not known yet, so it has to."""
@@ -89,8 +112,8 @@ class Surprises:
                 self.add("jump", backward, norm, usual=peak)
             self.note_peak(glance.key, norm)
         elif glance.found_inf is None:  # off the CPU the number comes when the gradients are gone
-            leaves = self.spoilt(glance) if type(glance.norm) is float else glance.leaves
-            self.add("gradient", backward, norm, leaves)
+            leaves = self.spoilt(glance) if type(glance.norm) is float else ()
+            self.add("gradient", backward, norm, leaves or glance.leaves)
 
     def spoilt(self, glance: Glance) -> tuple[int, ...]:
         """Of its leaves, those whose gradient has NaN or inf now."""
@@ -115,5 +138,5 @@ class Surprises:
     def sampling(self) -> Sampling:
         learning = self._journal.learning
         if learning.sampling is None:
-            learning.sampling = Sampling(self._journal.settings.every, after=self.first_rest)
+            learning.sampling = Sampling(self._journal.settings.every, after=self._first_rest)
         return learning.sampling
