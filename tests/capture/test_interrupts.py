@@ -53,6 +53,37 @@ def test_a_thousand_interrupts_arrive_and_leave_nothing():
         signal.signal(signal.SIGPROF, previous)
 
 
+def test_an_interrupt_after_any_built_in_call_leaves_nothing():
+    """That is where Python handles a signal, also in the middle of a line."""
+    model, x = nn.Linear(2, 1), torch.ones(2)
+    optimizer, tried = torch.optim.SGD(model.parameters(), 0.01), set()
+
+    def interrupt(frame, event, arg):
+        place = frame.f_code, frame.f_lasti
+        is_ours = frame.f_globals.get("__name__", "").startswith("gradmagic.")
+        if event == "c_return" and is_ours and place not in tried:
+            tried.add(place)
+            raise KeyboardInterrupt
+
+    def is_interrupted(profiler):
+        try:
+            sys.setprofile(profiler)
+            with gradmagic.trace():
+                model(x).sum().backward()
+                optimizer.step()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    is_interrupted(None)
+    before = torch_state()
+    while is_interrupted(interrupt):
+        assert torch_state() == before
+    assert len(tried) > 100
+
+
 def test_an_interrupt_while_torch_has_the_mode_off_does_not_bring_it_back():
     def tracer(frame, event, arg):
         if (

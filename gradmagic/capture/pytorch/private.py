@@ -92,7 +92,8 @@ def no_modes() -> Iterator[None]:
 def remember_mode_switch() -> Callable[[], object]:
     """A function that puts the switch for function modes back, should an interrupt strand it."""
     guard = no_function_modes()
-    guard.__exit__(guard.__enter__(), None, None)  # it now knows the present state
+    # It then knows the present state. No signal is handled inside so short a block.
+    with guard: pass  # noqa: E701  # fmt: skip
     return lambda: guard.__exit__(None, None, None)
 
 
