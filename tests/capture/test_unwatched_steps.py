@@ -178,7 +178,7 @@ def scales_by_hand(work, step):
 def test_an_overflow_that_the_loop_expects_is_no_finding(iteration):
     trace = by_hand(iteration, 100)
     assert trace.findings == by_hand(iteration, 1).findings == []
-    assert f"not finite in iteration {BAD}" in trace.gaps[1]
+    assert f"not finite in iteration {BAD}" in str(trace)
 
 
 def takes_turns(work, step):

@@ -92,8 +92,8 @@ def no_modes() -> Iterator[None]:
 def remember_mode_switch() -> Callable[[], object]:
     """A function that puts the switch for function modes back, should an interrupt strand it."""
     guard = no_function_modes()
-    # It then knows the present state. No signal is handled inside so short a block.
-    with guard: pass  # noqa: E701  # fmt: skip
+    # It then knows the present state. Through `map`, no signal is handled between the two calls.
+    next(map(guard.__exit__, map(no_function_modes.__enter__, [guard]), [None], [None]))
     return lambda: guard.__exit__(None, None, None)
 
 
@@ -237,8 +237,12 @@ class SharedHook:
     running_node = staticmethod(find("_C._current_autograd_node") or bool)
 
     def __init__(self) -> None:
-        with no_modes():
-            self._carrier = torch.empty(0, device="cpu")
+        restore = remember_mode_switch()  # the trace has not begun, so nothing else would
+        try:
+            with no_modes():
+                self._carrier = torch.empty(0, device="cpu")
+        finally:
+            restore()
         self._hooks: OrderedDict[int, Any] = OrderedDict()
 
     def renew(self, hook: Callable[[Tensor | None], None]) -> None:
