@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nbformat
@@ -76,7 +76,9 @@ def _address(runtime, process, log):
     deadline = time.monotonic() + PATIENCE_MS / 1000
     while process.poll() is None and time.monotonic() < deadline:
         if "is running at" in log.read_text():
-            return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
+            # Jupyter says so before it has written the file.
+            with suppress(StopIteration, json.JSONDecodeError):
+                return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
         time.sleep(0.1)
     raise RuntimeError(f"Jupyter did not start:\n{log.read_text()}")
 
