@@ -9,6 +9,8 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from gradmagic.capture.pytorch import measure
+
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
 
 
@@ -27,6 +29,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
         elif "/hf_" in item.name or "lightning" in item.name:
             item.add_marker(pytest.mark.xdist_group("libraries"))
+
+
+@pytest.fixture(params=["at once", "in batches"])
+def immediate(request, monkeypatch):
+    """As off the CPU, where numbers are fetched later."""
+    if request.param == "in batches":
+        monkeypatch.setattr(measure, "IMMEDIATE_DEVICES", set())
+    return request.param == "at once"
 
 
 @pytest.fixture

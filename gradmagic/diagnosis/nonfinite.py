@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..graph import trails
-from ..graph.flow import UNSEEN_OPS, Flow
+from ..graph.flow import UNSEEN_OPS, Flow, once
 from ..records import GIVEN, Leaf, Pass, Surprise, Value
 from . import causes
 from .causes import Cause
@@ -22,12 +22,13 @@ def aftermath(search: Search, symptom: Symptom) -> Symptom | None:
         return exploded
     known = search.symptoms(Kind.NOT_FINITE)
     if is_unwatched:  # if it has left the weights alone, it may have come again in full view
-        is_harmless = symptom.subject is None or not _has_ruined(flow, symptom.event)
-        return search.alarm_among(each for each in known if each.backward.id and is_harmless)
-    unwatched = (x for x in known if isinstance(x.event, Surprise) and x.subject is not None)
-    first = next((x for x in unwatched if x.event.id < moment), None)
-    if first is not None and _has_ruined(flow, first.event):
-        return first
+        if symptom.subject is not None and _is_ruined_after(flow, symptom.event.id):
+            return None
+        return search.alarm_among(each for each in known if each.backward.id)
+    for first in known[:1]:  # those of an unwatched step are measured first
+        is_earlier = isinstance(first.event, Surprise) and first.event.id < moment
+        if is_earlier and first.subject is not None and _is_ruined_after(flow, first.event.id):
+            return first
     if symptom.event is None:  # a gradient, and no loss
         if any(root.nans or root.infs for root in flow.known(backward.roots)):
             return search.alarm_among(each for each in known if each.event is not None)
@@ -40,11 +41,10 @@ def aftermath(search: Search, symptom: Symptom) -> Symptom | None:
     return search.alarm_among(x for x in earlier if leaf.id in x.backward.leaves)
 
 
-def _has_ruined(flow: Flow, surprise: Surprise) -> bool:
+@once
+def _is_ruined_after(flow: Flow, moment: int) -> bool:
     """Whether weights held NaN or inf in the steps that were watched after it."""
-    return any(
-        each.bad_from > surprise.id for each in flow.known(flow.states(flow.leaves.values()))
-    )
+    return any(each.bad_from > moment for each in flow.known(flow.states(flow.leaves.values())))
 
 
 def birth(search: Search, symptom: Symptom) -> Cause | None:

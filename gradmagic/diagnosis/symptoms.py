@@ -18,7 +18,7 @@ from ..records import (
     Pass,
     Point,
 )
-from . import checked, contracts, intent, learning, progress, writes
+from . import checked, contracts, intent, learning, overflows, progress, writes
 from .symptom import Kind, Symptom
 
 HUGE, TINY, ORDERS = 1e6, 1e-6, 6
@@ -172,9 +172,9 @@ def nonfinite_numbers(flow: Flow) -> Iterator[Symptom]:
             for x in flow.known_leaves(backward.leaves)
             if not math.isfinite(backward.leaves[x.id])
         ]
-        if intent.was_only_tried(flow, backward):
+        if overflows.was_only_tried(flow, backward):
             done.add("tried")
-        elif not intent.expects_overflow(flow, backward, roots, bad):
+        elif not overflows.expects_overflow(flow, backward, roots, bad):
             if roots and "loss" not in done:
                 yield Symptom(Kind.NOT_FINITE, roots[0], backward, roots[0])
                 done.add("loss")
@@ -191,7 +191,7 @@ def nonfinite_numbers(flow: Flow) -> Iterator[Symptom]:
 def unwatched_nonfinite_numbers(flow: Flow) -> Iterator[Symptom]:
     sampling = flow.learning.sampling
     found = [x for x in sampling.surprises if x.kind in ("loss", "gradient")] if sampling else []
-    if found := [each for each in found if not intent.was_dropped_unwatched(flow, each)]:
+    if found := [each for each in found if not overflows.was_dropped_unwatched(flow, each)]:
         leaves = flow.known_leaves(next((x.leaves for x in found if x.leaves), ()))
         for leaf in leaves if leaves else (None,):
             yield Symptom(Kind.NOT_FINITE, leaf, event=found[0])

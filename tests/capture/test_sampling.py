@@ -9,7 +9,6 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack as modes
 
 import gradmagic
-from gradmagic.capture.pytorch import measure
 from gradmagic.capture.watch import glances
 
 
@@ -66,14 +65,6 @@ class Loop:
 
 
 WAYS = ["train", "train_with_a_closure", "train_by_hand", "train_scaled"]
-
-
-@pytest.fixture(params=["at once", "in batches"])
-def immediate(request, monkeypatch):
-    """As off the CPU, where numbers are fetched later."""
-    if request.param == "in batches":
-        monkeypatch.setattr(measure, "IMMEDIATE_DEVICES", set())
-    return request.param == "at once"
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from torch.nn.utils import clip_grad_norm_
 from torch.overrides import _get_current_function_mode_stack as modes
 
 import gradmagic
-from gradmagic.capture.pytorch import measure
 
 BAD = 38
 
@@ -35,6 +34,17 @@ class Work:
         bias = self.model[2].bias
         root = ((bias - bias.detach()).abs() + float(not is_spoilt)).sqrt()
         return self.loss() + 1e-3 * root.sum()
+
+    def scaled_backward(self, overflows):
+        """A loss scaler's work. True if the gradients can be applied."""
+        with torch.autocast("cpu", torch.float16):
+            loss = self.loss()
+        scale = 1e9 if overflows else 8.0
+        (loss * scale).backward()
+        if is_finite := all(weight.grad.isfinite().all() for weight in self.model.parameters()):
+            for weight in self.model.parameters():
+                weight.grad /= scale
+        return is_finite
 
     @torch.no_grad()
     def update_by_hand(self, grads):
@@ -106,7 +116,12 @@ def run(iteration, every, steps=60, **options):
         for step in range(1, steps + 1):
             iteration(work, step)
 
-    with contextlib.suppress(RuntimeError), gradmagic.trace(every=every) as trace:
+    ending = (
+        pytest.raises(RuntimeError, match="non-finite")
+        if iteration is refused
+        else contextlib.nullcontext()
+    )
+    with ending, gradmagic.trace(every=every) as trace:
         main()
     return trace
 
@@ -115,13 +130,7 @@ def counts(trace):
     return [(row.steps, row.skipped) for row in trace.updates]
 
 
-@pytest.fixture(params=["at once", "in batches"])
-def _either_device(request, monkeypatch):
-    if request.param == "in batches":
-        monkeypatch.setattr(measure, "IMMEDIATE_DEVICES", set())
-
-
-@pytest.mark.usefixtures("_either_device")
+@pytest.mark.usefixtures("immediate")
 @pytest.mark.parametrize(
     "iteration",
     [clipped, guarded, repaired, refused, cleared_by_a_hook, accumulated, with_a_target_network],
@@ -166,12 +175,8 @@ def tries_a_step(work, step):
 
 def scales_by_hand(work, step):
     work.model.zero_grad()
-    with torch.autocast("cpu", torch.float16):
-        loss = work.loss()
-    scale = 1e9 if step == BAD else 8.0
-    (loss * scale).backward()
-    if all(weight.grad.isfinite().all() for weight in work.model.parameters()):
-        work.update_by_hand([weight.grad / scale for weight in work.model.parameters()])
+    if work.scaled_backward(step == BAD):
+        work.update_by_hand([weight.grad for weight in work.model.parameters()])
 
 
 @pytest.mark.parametrize("iteration", [tries_a_step, scales_by_hand])
@@ -237,13 +242,7 @@ def test_an_optimizer_that_stops_stepping_ends_the_rest():
 
 def with_own_scaler(work, step):
     work.optimizer.zero_grad()
-    with torch.autocast("cpu", torch.float16):
-        loss = work.loss()
-    scale = 1e9 if step == BAD else 8.0
-    (loss * scale).backward()
-    if all(weight.grad.isfinite().all() for weight in work.model.parameters()):
-        for weight in work.model.parameters():
-            weight.grad /= scale
+    if work.scaled_backward(step == BAD):
         work.optimizer.step()
 
 
@@ -264,7 +263,7 @@ def with_a_fused_skip(work, step):
     scaler.update()
 
 
-@pytest.mark.usefixtures("_either_device")
+@pytest.mark.usefixtures("immediate")
 @pytest.mark.parametrize("iteration", [with_own_scaler, with_ever_more_passes, with_a_fused_skip])
 def test_correct_loops_are_silent_and_counted_alike(iteration):
     full, sampled = (run(iteration, every, fused=True) for every in (1, 100))

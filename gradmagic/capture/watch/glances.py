@@ -24,7 +24,7 @@ from .modes import Modes
 from .optimizers import Optimizers, parameters_of
 from .rhythm import Rhythm
 from .sampling import FIRST, Key, Sampler
-from .surprises import BATCH, Glance, Surprises, glance_at, glance_at_results, glance_at_step
+from .surprises import BATCH, Glance, Surprises, glance_at_leaves, glance_at_results, glance_at_step
 from .updates import Updates
 
 _PATIENCE = 0.1  # seconds for which the counts may be behind, as the user sees them
@@ -124,8 +124,7 @@ class Glances:
             if leaves and results:
                 glance = glance_at_results(glance.key, leaves, results)
             elif leaves:
-                alive = {n: x for n in leaves if (x := journal.tensors.tensor_of(n)) is not None}
-                glance = glance_at(glance.key, (*alive,), [*alive.values()])
+                glance = glance_at_leaves(glance.key, leaves, journal.tensors)
             loss = roots[0] if loss is None and len(roots) == 1 else loss
             if isinstance(loss, Tensor):
                 glance.loss = measure.single(loss)
@@ -161,14 +160,15 @@ class Glances:
         self._rhythm.stepped()
         with journal.unseen():
             glance = self._stepping = glance_at_step(key, record.leaves, parameters, optimizer)
-            self._surprises.look_at_zeros()
-            if journal.settings.on_nan is not None and glance.found_inf is None:
-                glance.norm = None if glance.norm is None else float(glance.norm)
+            self._surprises.look_at_zeros(key)
+            may_stop = journal.settings.on_nan is not None and glance.found_inf is None
+            if may_stop and glance.norm is not None:
+                glance.norm = float(glance.norm)  # this waits for the device
             if type(glance.norm) is float and not math.isfinite(glance.norm):
                 self.catch_up()  # a hook may clear these gradients before the step has ended
                 journal.pending.fetch()
                 self._surprises.judge_norm(glance, self._pass, glance.norm)
-                bad = self._surprises.spoilt(glance) if glance.found_inf is None else ()
+                bad = self._surprises.spoilt(glance) if may_stop else ()
         if bad and journal.settings.on_nan is not None:
             self._optimizers.step_ends(optimizer)
             self.restart()

@@ -23,6 +23,10 @@ class _Beat:
     moments: tuple[int, int] = (0, 0)  # of the two latest
     straddled: int = 0  # times that a graph or a gradient from before it was used after it
 
+    @property
+    def is_a_border(self) -> bool:
+        return self.straddled < 2
+
 
 class Sampler:
     def __init__(self, every: int, rest: Callable[[], None], wake: Callable[[Key | None], None]):
@@ -77,28 +81,27 @@ class Sampler:
         self._watched[key] += 1
         is_whole = not self._owed or self._watched[key] >= FIRST
         is_due = self._watched[key] >= max(self.hold, _stretch(key)) and is_whole
-        if is_due and beat.straddled < 2 and self._every > _stretch(key):
+        if is_due and beat.is_a_border and self._every > _stretch(key):
             self._heard.clear()
             self.lead = key
             self._rest()
 
     def beats_left(self) -> int:
-        """Until the rest ends. Another beat ends it if it comes more often than the lead."""
-        if self.lead is None:
-            return 0
-        others = (times for key, times in self._heard.items() if self._may_end_rest(key))
-        return self._every - max(_stretch(self.lead) + self._heard[self.lead], *others, 0)
+        """Until the rest ends."""
+        return min(map(self._left_of, (self.lead, *self._heard))) if self.lead else 0
 
-    def _may_end_rest(self, key: Key) -> bool:
-        beat = self._beats.get(key)
-        is_beat = self.lead is not None and bool(key[1] or not self.lead[1])
-        return is_beat and (beat is None or beat.straddled < 2)
+    def _left_of(self, key: Key) -> int:
+        """Another beat than the lead ends the rest if it comes more often."""
+        if key == self.lead:
+            return self._every - _stretch(key) - self._heard[key]
+        is_beat = self.lead is not None and (key[1] or not self.lead[1])
+        may_end = is_beat and (key not in self._beats or self._beats[key].is_a_border)
+        return self._every - self._heard[key] if may_end else self._every
 
     def heard(self, key: Key) -> None:
         """A step or a pass during a rest."""
-        times = self._heard[key] = self._heard[key] + 1
-        is_lead = key == self.lead
-        if times + is_lead * _stretch(key) >= self._every and (is_lead or self._may_end_rest(key)):
+        self._heard[key] += 1
+        if self._left_of(key) <= 0:
             # What comes round too seldom is not waited for.
             often = self._heard[key] / FIRST
             self._owed = {each for each, times in self._heard.items() if times >= often}

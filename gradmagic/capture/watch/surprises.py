@@ -14,6 +14,7 @@ from torch import Tensor
 from ...records import Sampling, Surprise
 from ..journal import Journal
 from ..pytorch import measure
+from ..tensors.identity import Tensors
 from .sampling import Key
 
 BATCH = 64  # glances that may wait to be judged
@@ -46,6 +47,11 @@ def glance_at(key: Key, leaves: Sequence[int], tensors: list[Tensor]) -> Glance:
     return Glance(key, None, measure.total_norm([*found.values()]), (*found,), idle)
 
 
+def glance_at_leaves(key: Key, leaves: Sequence[int], tensors: Tensors) -> Glance:
+    alive = {n: each for n in leaves if (each := tensors.tensor_of(n)) is not None}
+    return glance_at(key, (*alive,), [*alive.values()])
+
+
 def glance_at_results(key: Key, leaves: tuple[int, ...], results: Sequence[Any]) -> Glance:
     grads = [each for each in results if each is not None]
     return Glance(key, None, measure.total_norm(grads), leaves)
@@ -68,21 +74,19 @@ class Surprises:
         self._journal, self._tensors = journal, journal.tensors
         self._peaks: dict[Key, float] = {}
         self.alerts: set[str] = set()  # their kinds, until full watching has resumed
-        self._first_rest = 0  # the repeat of the pass before it
+        self._rested_after = 0  # the repeat of the pass before the latest rest
         self._zeros: list[int] = []  # leaves whose gradient has been zero in all watched passes
 
     def rest_begins(self, repeat: int) -> None:
         self.alerts.clear()
-        self._first_rest, leaves = repeat, self._journal.recording.leaves.values()
+        self._rested_after, leaves = repeat, self._journal.recording.leaves.values()
         self._zeros = [x.id for x in leaves if x.passes and not x.peak and x.optimizers]
 
-    def look_at_zeros(self) -> None:
+    def look_at_zeros(self, key: Key) -> None:
         """If a weight that warms up ends that, a watched pass has to see it."""
-        if not self._zeros:
-            return
-        tensors = (x for n in self._zeros if (x := self._tensors.tensor_of(n)) is not None)
-        if grads := [each.grad for each in tensors if each.is_leaf and each.grad is not None]:
-            self._journal.pending.take(measure.total_norm(grads), self._note_zeros)
+        if self._zeros:
+            norm = glance_at_leaves(key, self._zeros, self._tensors).norm
+            self._journal.pending.take(norm, self._note_zeros)
 
     def _note_zeros(self, norm: float) -> None:
         if norm:
@@ -138,5 +142,5 @@ class Surprises:
     def sampling(self) -> Sampling:
         learning = self._journal.learning
         if learning.sampling is None:
-            learning.sampling = Sampling(self._journal.settings.every, after=self._first_rest)
+            learning.sampling = Sampling(self._journal.settings.every, after=self._rested_after)
         return learning.sampling
